@@ -1,8 +1,11 @@
-// Wraps a build of the Worker for the upgrade tests: it shifts the clock, and relays version-1 RPC messages.
+// Wraps a build of the Worker for the upgrade tests: it sets the clock, and captures and relays RPC messages.
 import { env } from "cloudflare:workers";
 
+/** POST /__controls assigns to it. The clock is at `frozenAt`, or else `clockOffset` ms ahead of the real one. */
+const controls = { ...env.TEST_CONTROLS };
+
 const realNow = Date.now;
-Date.now = () => realNow() + env.TEST_CLOCK_OFFSET;
+Date.now = () => controls.frozenAt ?? realNow() + controls.clockOffset;
 const { default: worker, Install, Store } = await import("./worker.js");
 
 export { Install, Store };
@@ -40,9 +43,11 @@ export default {
   async fetch(request, env, ctx) {
     const { pathname } = new URL(request.url);
     if (pathname === "/__calls") return Response.json(capturedCalls.splice(0));
+    if (pathname === "/__controls") return Response.json(Object.assign(controls, await request.json()));
     if (pathname === "/__ask") {
       const call = await request.json();
-      return Response.json(decodePacket(await env[call.binding].getByName(call.object).ask(encodePacket(call))));
+      const reply = await env[call.binding].getByName(call.object).ask(encodePacket(call));
+      return Response.json(decodePacket(reply).message);
     }
     if (!env.TEST_CAPTURE) return worker.fetch(request, env, ctx);
     const stubReply = request.headers.get("x-stub-reply");

@@ -100,6 +100,7 @@ export async function startGateway(release, options) {
     setControls: (controls) => exchangeJson("POST", "/__controls", controls),
     /** Returns the calls that the Worker has made since the last `takeCalls`. Needs the variable TEST_CAPTURE. */
     takeCalls: async () => (await exchangeJson("GET", "/__calls")).map(compressCall),
+    inspectObject: (address) => exchangeJson("POST", "/__inspect", address),
     /** Sends a captured call to its object, and returns the reply in the encoding of `call.reply`. */
     sendCall: (call) => exchangeJson("POST", "/__ask", decompressCall(call)),
   };

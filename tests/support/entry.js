@@ -1,7 +1,7 @@
 // Wraps the built Worker with test-only features: a settable clock, counters of calls and rows,
 // fault injection, and inspection of objects. POST /__test controls all of them.
 import { env } from "cloudflare:workers";
-import { count, counts, meterCalls, meterStorage, spyOn } from "./meter.js";
+import { count, counts, interceptCalls, meterCalls, meterStorage, spyOn } from "./meter.js";
 
 let wasmMemory;
 WebAssembly.Instance = class extends WebAssembly.Instance {
@@ -12,7 +12,7 @@ WebAssembly.Instance = class extends WebAssembly.Instance {
 };
 const { default: worker, ...built } = await import("./worker.js");
 
-const real = { now: Date.now, setTimeout, clearTimeout, uptime: performance.now.bind(performance) };
+const real = { now: Date.now, fetch, setTimeout, clearTimeout, uptime: performance.now.bind(performance) };
 const state = {
   frozenAt: env.TEST_NOW,
   uptimeOffset: 0,
@@ -21,6 +21,8 @@ const state = {
   /** Makes a timer of more than MAX_UNPAUSABLE_DELAY_MS, such as a lease's, fire only on the test's clock. */
   holdsLongTimers: false,
   events: [],
+  /** Has a key for each call to an object, from the Worker or from another object, that awaits its reply. */
+  pendingCalls: {},
   maxRowBytes: 0,
   /** Makes the wasm's next call of `Date.now` throw. That import has no `catch`, so this acts as a trap. */
   throwOnClockRead: false,
@@ -72,15 +74,29 @@ globalThis.clearTimeout = (timer) => {
 
 /** The wait is bounded, because the timers of a cancelled request never fire. */
 async function waitForDueTimers() {
-  const dueTimers = [...pendingTimers].filter(({ deadline }) => deadline <= Date.now());
+  const hasDueTimer = () => pendingTimers.values().some(({ deadline }) => deadline <= Date.now());
   const realDeadline = real.now() + 5 * POLL_INTERVAL_MS;
-  while (dueTimers.some((timer) => pendingTimers.has(timer)) && real.now() < realDeadline) await scheduler.wait(5);
+  while (hasDueTimer() && real.now() < realDeadline) await scheduler.wait(5);
 }
 
 const { put } = Cache.prototype;
 Cache.prototype.put = function (...values) {
   return put.apply(this, values).then(() => count("cached"));
 };
+
+globalThis.fetch = (...values) => real.fetch.apply(globalThis, values).finally(() => count("settledFetches"));
+
+let nextCallId = 0;
+
+/** Returns bindings like `env`, whose calls to objects are in `state.pendingCalls` until they settle. */
+const trackCalls = (env) =>
+  interceptCalls(env, (sendCall) => {
+    const [reply, callId] = [sendCall(), nextCallId++];
+    state.pendingCalls[callId] = true;
+    const removeCall = () => delete state.pendingCalls[callId];
+    reply.then(removeCall, removeCall);
+    return reply;
+  });
 
 const CALLS = {
   Install: ["Admit", "Settle", "RenewClaim", "PutPart", "GetPart", "Sync", "FindRecords", "Ping"],
@@ -106,7 +122,7 @@ function parseCallName(kind, message) {
 }
 
 // Every counter starts at 0, so that the test side can reject an unknown name.
-for (const name of ["trips", "cached", "lateDeliveries"]) count(name, 0);
+for (const name of ["requests", "settledFetches", "trips", "cached", "lateDeliveries"]) count(name, 0);
 for (const [kind, calls] of Object.entries(CALLS)) {
   for (const name of [...calls, "rows", "rowsRead", "alarms", "started"]) count(`${kind}.${name}`, 0);
 }
@@ -135,7 +151,7 @@ const instrumentClass = (className, BaseClass) =>
         const size = values.reduce((sum, value) => sum + (value?.byteLength ?? value?.length ?? 8), 0);
         state.maxRowBytes = Math.max(state.maxRowBytes, size);
       });
-      super(ctx, { STORE: env.STORE });
+      super(ctx, trackCalls({ STORE: env.STORE }));
       this.#kind = kind;
       count(`${kind}.started`);
     }
@@ -233,9 +249,9 @@ const instrumentClass = (className, BaseClass) =>
 export class Install extends instrumentClass("Install", built.Install) {}
 export class Store extends instrumentClass("Store", built.Store) {}
 
-async function handleControl({ set, collectGarbage, object, method, values = [] }, env) {
+async function handleControl({ set, runDueTimers, collectGarbage, object, method, values = [] }, env) {
   Object.assign(state, set);
-  if (set?.paused) await waitForDueTimers();
+  if (set?.paused || runDueTimers) await waitForDueTimers();
   if (collectGarbage) globalThis.gc();
   if (!object) return { ...state, counts, wasmBytes: wasmMemory.buffer.byteLength };
   const stub = (/^(install|key)\//.test(object) ? env.INSTALL : env.STORE).getByName(object);
@@ -252,8 +268,9 @@ let bindings;
 export default {
   async fetch(request, env, ctx) {
     if (request.url.endsWith("/__test")) return Response.json(await handleControl(await request.json(), env));
+    count("requests");
     bindings ??= {
-      ...meterCalls("trips", env),
+      ...meterCalls("trips", trackCalls(env)),
       EVENTS: env.TEST_EVENTS ? { writeDataPoint: (point) => state.events.push(point) } : env.EVENTS,
     };
     // Cloudflare ends a request 30 s after a client disconnects. Without `waitUntil`, workerd does so at once.

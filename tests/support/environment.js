@@ -109,7 +109,9 @@ class TestEnvironment {
   async reset() {
     await this.clearFaults();
     this.clockOffsets = [];
-    await this.#broadcastControl(() => ({ set: { cancelOnDisconnect: false, holdsLongTimers: false, events: [] } }));
+    // The calls of a cancelled request never settle, so `pendingCalls` is cleared too.
+    const set = { cancelOnDisconnect: false, holdsLongTimers: false, events: [], pendingCalls: {} };
+    await this.#broadcastControl(() => ({ set }));
     await this.advanceToNextWindow();
   }
 
@@ -167,6 +169,18 @@ class TestEnvironment {
 
   advance(duration) {
     return this.setClock(this.now + duration);
+  }
+
+  /** Waits until the timers that are due have fired. Returns each isolate's state. */
+  runDueTimers() {
+    return this.#broadcastControl(() => ({ runDueTimers: true }));
+  }
+
+  /** Waits until no timer is due, and no call to an object awaits its reply. */
+  waitUntilIdle() {
+    const isIdle = async () =>
+      (await this.runDueTimers()).every(({ pendingCalls }) => Object.keys(pendingCalls).length === 0);
+    return waitUntil(isIdle, "the replies to all calls to objects");
   }
 
   /** Advances by `step` every 200 ms until `promise` settles, for timers that are not yet set. */
@@ -239,6 +253,18 @@ class TestEnvironment {
       for (const [name, value] of Object.entries(counts)) totals[name] = (totals[name] ?? 0) + value;
     }
     return totals;
+  }
+
+  /** Starts `action`, and waits until the counter `name` has risen by `increment`. It does not await `action`. */
+  async waitForIncrement(name, action, increment = 1) {
+    const readCount = async () => rejectUnknownCounters(await this.#getTotalCounts())[name];
+    const expectedCount = (await readCount()) + increment;
+    const result = action();
+    await waitUntil(
+      async () => (await readCount()) >= expectedCount,
+      `the counter "${name}" to reach ${expectedCount}`,
+    );
+    return { result };
   }
 
   /** Returns the calls, round trips and rows that `action` caused. */

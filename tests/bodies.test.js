@@ -286,17 +286,19 @@ test("an origin's early response to an upload of known length leaves the client'
     ]) {
       const [app, agent] = [environment.createInstall(), new Agent({ keepAlive: true, maxSockets: 1 })];
       const origin = Object.assign(script, { respondsEarly: true });
+      // With the identity cached, the next fetch that settles is the upload's.
+      await app.get();
       const call = app.open("PUT", path, { agent, origin, headers });
       // Only the test's clock can end the wait for the upload, so a slow machine changes nothing.
       await environment.advanceToJustBefore(1);
-      call.request.write("x");
-      await waitUntil(() => app.seen.length === 1);
-      await Promise.race([call.head, sleep(100)]);
+      await environment.waitForIncrement("settledFetches", () => call.request.write("x"));
+      assert.equal(app.seen.length, 2);
       call.request.end(body);
       // A short response is read immediately. After a long one, a stalled origin times out in 250 ms.
       if (text === longText) {
-        for (const pause of [200, 1000, 5000]) {
-          const head = await Promise.race([call.head, sleep(pause)]);
+        // Polls with backoff, because a fourth step of the clock would reach the drain timeout of 1 s.
+        for (const pollInterval of [200, 1000, 5000]) {
+          const head = await Promise.race([call.head, sleep(pollInterval)]);
           if (head) break;
           await environment.advanceToJustBefore(SECOND / 4 + 1);
         }
@@ -320,6 +322,7 @@ test("an origin that accepts an upload early still gets all of it", async () => 
   let pendingChunks;
   const script = (response, _, request) => {
     response.writeHead(202).write("begun");
+    // The delay is the input: a slow origin, which exceeds the 250 ms allowed to one that has rejected the upload.
     pendingChunks = sleep(600).then(() => request.toArray());
     pendingChunks.then(() => response.end());
   };

@@ -1,7 +1,6 @@
 // What a request costs on Cloudflare. These counts hold on any machine.
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { setTimeout as sleep } from "node:timers/promises";
 import { countStatuses, runConcurrently, runPooled, waitUntil } from "./support/client.js";
 import { createEnvironment, createSharedEnvironment, isReplay, SECOND } from "./support/environment.js";
 import { respondWith, sendJson } from "./support/origin.js";
@@ -39,8 +38,14 @@ test("a read in a burst writes at most a quarter of a row, the exact counts that
   const app = await createWarmInstall();
   const cost = await environment.measureCost(async () => {
     await runPooled(100, 8, () => app.get());
-    await sleep(2.2 * SECOND);
+    // The lease is returned after 1 s, and a flush is sent 1 s after the call that needed it.
+    for (let stepCount = 0; stepCount < 2; stepCount++) {
+      await environment.waitUntilIdle();
+      await environment.advance(1.1 * SECOND);
+    }
+    await environment.waitUntilIdle();
   });
+  assert.ok(cost["Store.ReturnLease"] + cost["Store.Flush"] > 0, "the measurement ended before the burst did");
   assert.ok(countRows(cost) <= 25, `${countRows(cost)} rows`);
 });
 
@@ -73,8 +78,11 @@ test("a rejection in a burst writes no row, except to count it against an instal
 test("a burst of 100 requests on a new token makes one lookup", async () => {
   const app = environment.createInstall();
   const identity = environment.origin.identities.get(app.token);
-  app.setIdentity((response) => setTimeout(() => sendJson(response, 200, identity), 200));
-  assert.deepEqual(countStatuses(await runConcurrently(100, () => app.get())), { 200: 100 });
+  const { promise: burstArrived, resolve: releaseLookups } = Promise.withResolvers();
+  app.setIdentity((response) => burstArrived.then(() => sendJson(response, 200, identity)));
+  const burst = await environment.waitForIncrement("requests", () => runConcurrently(100, () => app.get()), 100);
+  releaseLookups();
+  assert.deepEqual(countStatuses(await burst.result), { 200: 100 });
   assert.equal(app.lookups.length, 1);
 });
 

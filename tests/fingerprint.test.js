@@ -72,6 +72,7 @@ test("a form replays when its boundaries are split across chunks", async () => {
   const call = caller.open("POST", "/v1/orders", { key: "k", headers });
   for (let offset = 0; offset < body.length; offset += 7) {
     call.request.write(body.subarray(offset, offset + 7));
+    // The delay is the input: a slow client, whose writes are not coalesced.
     await sleep(3);
   }
   call.request.end();

@@ -1,8 +1,16 @@
 // What each response of the origin does to a key: stores a record, frees the key, or makes the outcome unknown.
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { setTimeout as sleep } from "node:timers/promises";
-import { KIB, readPersistedBytes, STARTER, truncateResponse, withTimeout } from "./helpers/scenarios.js";
+import {
+  createStream,
+  KIB,
+  readPersistedBytes,
+  STARTER,
+  startRequest,
+  truncateResponse,
+  waitBriefly,
+  withTimeout,
+} from "./helpers/scenarios.js";
 import { createEnvironment, createSharedEnvironment, DAY, HOUR, isReplay } from "./support/environment.js";
 import { respondWith } from "./support/origin.js";
 
@@ -13,6 +21,10 @@ const shipped = await createSharedEnvironment();
 async function getRetryResult(environment, origin) {
   const caller = environment.createMerchant();
   await caller.postOrder("k", { origin });
+  return classifyRetry(caller);
+}
+
+async function classifyRetry(caller) {
   const retry = await withTimeout(caller.postOrder("k"), "the retry");
   if (caller.seen.length === 2) return "runs";
   return isReplay(retry) ? "replays" : `${retry.status} ${retry.json.error?.code}`;
@@ -122,12 +134,13 @@ test("unstored_codes is matched whatever the error's other fields hold", async (
 });
 
 test("unstored_codes is matched in an error body that arrives slowly", async () => {
-  const origin = async (response) => {
-    response.writeHead(402, { "content-type": "application/json" }).write('{"error":{"code":"quota_');
-    await sleep(200);
-    response.end('exceeded"}}');
-  };
-  assert.equal(await getRetryResult(shipped, origin), "runs");
+  const [caller, firstChunk] = [shipped.createMerchant(), '{"error":{"code":"quota_'];
+  const origin = createStream(firstChunk, { "content-type": "application/json" }, 402);
+  const call = startRequest(caller, "POST", "/v1/orders", { key: "k", origin });
+  await waitBriefly(() => call.received() === firstChunk);
+  origin.end('exceeded"}}');
+  await call.done;
+  assert.equal(await classifyRetry(caller), "runs");
 });
 
 test("a response with X-Gateway-No-Store runs every time and is in no file", async (t) => {

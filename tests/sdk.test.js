@@ -1,7 +1,6 @@
 // Unmodified stripe-node and openai clients, through the starter policy to a mock origin.
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { setTimeout as sleep } from "node:timers/promises";
 import OpenAI from "openai";
 import Stripe from "stripe";
 import { STARTER, startLossyProxy, waitBriefly, withTimeout } from "./helpers/scenarios.js";
@@ -99,10 +98,9 @@ test("openai's retry of a keyed streaming call that timed out gets the whole str
   async function respondAfterRetry() {
     await waitBriefly(async () => (await countAdmissions()) >= admissionCount + 2);
     const response = gate.waiting[0].writeHead(200, { "content-type": "text/event-stream" });
-    for (const content of ["One", " whole", " completion"]) {
-      response.write(encodeEvent(content));
-      await sleep(50);
-    }
+    // The claim is renewed only once the gateway has begun to stream the response.
+    await environment.waitForIncrement("Install.RenewClaim", () => response.write(encodeEvent("One")));
+    for (const content of [" whole", " completion"]) response.write(encodeEvent(content));
     response.end("data: [DONE]\n\n");
   }
 

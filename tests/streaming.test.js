@@ -2,7 +2,6 @@
 import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
 import { test } from "node:test";
-import { setTimeout as sleep } from "node:timers/promises";
 import {
   advanceOneStep,
   createStream,
@@ -13,7 +12,7 @@ import {
   waitBriefly,
   withTimeout,
 } from "./helpers/scenarios.js";
-import { assertRejection, createSharedEnvironment, isReplay, MIB } from "./support/environment.js";
+import { assertRejection, createSharedEnvironment, isReplay, MIB, SECOND } from "./support/environment.js";
 import { respondWith } from "./support/origin.js";
 
 const environment = await createSharedEnvironment();
@@ -56,13 +55,12 @@ for (const contentType of ["application/x-ndjson", "text/event-stream", "applica
 test("a stream replays byte for byte, whatever its size and chunking", async () => {
   for (const size of [128 * KIB, 128 * KIB + 1, 512 * KIB, 512 * KIB + 1, 3 * MIB + 17]) {
     const [caller, body] = [environment.createInstall(), randomBytes(size)];
-    const origin = async (response) => {
-      response.writeHead(200, EVENT_STREAM).write(body.subarray(0, 1));
-      await sleep(80);
-      for (let offset = 1; offset < size; offset += 50_001) response.write(body.subarray(offset, offset + 50_001));
-      response.end();
-    };
-    const [first, retry] = [await caller.postOrder("k", { origin }), await caller.postOrder("k")];
+    const origin = createStream(body.subarray(0, 1), EVENT_STREAM);
+    const call = startRequest(caller, "POST", "/v1/orders", { key: "k", origin });
+    await waitBriefly(() => call.received() !== "");
+    for (let offset = 1; offset < size; offset += 50_001) origin.write(body.subarray(offset, offset + 50_001));
+    origin.end();
+    const [first, retry] = [await call.done, await caller.postOrder("k")];
     assert.deepEqual(
       [first.body.equals(body), isReplay(retry), retry.body.equals(body)],
       [true, true, true],
@@ -80,8 +78,10 @@ test("a stream keeps its claim for as long as it lasts, and a duplicate then get
     expectedText += `${index}\n`;
     await waitBriefly(() => call.received() === expectedText);
   }
-  const replayed = assertWholeReplay(caller, expectedText);
-  await Promise.all([replayed, sleep(300).then(() => origin.end())]);
+  // The Install object calls the Store object for a duplicate after it has looked up the key.
+  const duplicate = await environment.waitForIncrement("Store.Admit", () => assertWholeReplay(caller, expectedText));
+  origin.end();
+  await duplicate.result;
   assert.equal((await call.done).complete, true);
 });
 
@@ -90,7 +90,7 @@ test("a recorded body may be idle for 90 s, and is truncated after 100 s", async
   for (let index = 0; index < 3; index++) await advanceOneStep(environment);
   origin.write("second\n");
   await waitBriefly(() => call.received() === "first\nsecond\n");
-  await sleep(100);
+  await environment.waitUntilIdle();
   for (let index = 0; index < 3; index++) await advanceOneStep(environment);
   await environment.advance(10_001);
   assert.equal((await withTimeout(call.done, "the truncation")).complete, false);
@@ -106,7 +106,16 @@ for (const [framing, headers] of [
     const { caller, origin, call } = await startKeyedStream(t, headers);
     await environment.injectFault("Install.Settle", "delay");
     origin.end("last\n");
-    assert.equal(await Promise.race([call.done.then(() => "ended"), sleep(400, "open")]), "open");
+    let hasEnded = false;
+    call.done.then(() => {
+      hasEnded = true;
+    });
+    await environment.waitForFault();
+    await environment.advance(SECOND);
+    await environment.runDueTimers();
+    // An end that the gateway has already sent arrives before the response to a later request.
+    await environment.createMerchant().get();
+    assert.equal(hasEnded, false);
     await environment.clearFaults();
     assert.equal((await withTimeout(call.done, "the response")).text, "first\nlast\n");
     await environment.callObject(caller.object, "restart");
@@ -114,8 +123,13 @@ for (const [framing, headers] of [
   });
 }
 
+function disconnectClient({ call }) {
+  call.request.destroy();
+  return call.done;
+}
+
 for (const [event, interrupt] of [
-  ["the client disconnects", ({ call }) => call.request.destroy()],
+  ["the client disconnects", disconnectClient],
   ["the object restarts", ({ caller }) => environment.callObject(caller.object, "restart")],
 ]) {
   test(`a stream is recorded whole though ${event} in the middle of it`, async (t) => {
@@ -124,7 +138,7 @@ for (const [event, interrupt] of [
     stream.origin.write(filler);
     await waitBriefly(() => stream.call.received().endsWith(filler));
     await interrupt(stream);
-    await sleep(100);
+    await environment.runDueTimers();
     stream.origin.write(filler);
     stream.origin.end("last\n");
     const retry = await withTimeout(stream.caller.postOrder("k"), "the replay");

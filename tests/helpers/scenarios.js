@@ -10,6 +10,7 @@ import { SECOND } from "../support/environment.js";
 export const STARTER = "cli/templates/starter.jsonc";
 export const KIB = 1024;
 const WAIT_TIMEOUT = 6 * SECOND;
+const POLL_INTERVAL_MS = 80;
 
 /** `waitUntil` with a timeout that suits a condition which needs no bulk transfer. */
 export const waitBriefly = (condition) => waitUntil(condition, condition.toString(), WAIT_TIMEOUT);
@@ -49,16 +50,16 @@ export function startRequest(caller, method, path, options) {
   return call;
 }
 
-/** Advances the clock by 30 s, and pauses so that the timers that renew claims and slots can run. */
+/** Advances the clock by 30 s, and waits for the renewals of claims and slots that are then due. */
 export async function advanceOneStep(environment) {
   await environment.advance(30 * SECOND);
-  await sleep(250);
+  await environment.waitUntilIdle();
 }
 
 /** Advances the clock by up to 60 s, a second at a time, until `condition` holds. Fires the gateway's retry timers. */
 export async function advanceUntil(environment, condition) {
   for (let stepCount = 0; stepCount < 60; stepCount++) {
-    await sleep(80);
+    await sleep(POLL_INTERVAL_MS);
     if (condition()) return;
     await environment.advance(SECOND);
   }

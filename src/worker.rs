@@ -78,8 +78,7 @@ impl Worker {
         let mut response =
             result.unwrap_or_else(|error| self.build_error_response(runtime, id, &error));
         response.headers.append(REQUEST_ID_HEADER, id);
-        if method == Method::GET
-            && gateway.ok().is_none_or(|gateway| gateway.config.policy.sets_x_cache)
+        if method == Method::GET && gateway.is_ok_and(|gateway| gateway.config.policy.sets_x_cache)
         {
             response.headers.append("X-Cache", "MISS");
         }

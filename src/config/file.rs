@@ -35,8 +35,9 @@ pub struct Policy {
     /// The format of the gateway's own errors.
     #[serde(default)]
     pub errors: ErrorFormat,
-    /// Whether each response to a GET has `X-Cache: MISS`. Default: true.
-    pub x_cache: Option<bool>,
+    /// Whether each response to a GET has `X-Cache: MISS`. Default: false.
+    #[serde(default)]
+    pub x_cache: bool,
     /// How callers are identified.
     #[serde(default)]
     pub identity: Identity,
@@ -281,8 +282,8 @@ pub struct Idempotency {
     pub error_code: Option<FieldPath>,
     /// The origin's 4xx statuses that leave the key free. Default: 409 and 423.
     pub unstored_statuses: Option<Vec<Count<499, 400>>>,
-    /// Routes on which a key with an unknown outcome never runs again.
-    pub at_most_once: Routes,
+    /// Routes on which a key with an unknown outcome never runs again. Default: all.
+    pub at_most_once: Option<Routes>,
     /// Binds a key to the query too. Default: true.
     pub compare_query: Option<bool>,
     /// Treats a form that is sent again with a new boundary as the same body. Default: true.

@@ -87,7 +87,7 @@ impl IdempotencyPolicy {
             unstored_codes: file.unstored_codes,
             error_code_path: file.error_code,
             unstored_statuses,
-            at_most_once: file.at_most_once.0,
+            at_most_once: file.at_most_once.map_or(RouteSet::All, |routes| routes.0),
             compares_query: file.compare_query.unwrap_or(true),
             ignores_multipart_boundary: file.ignore_multipart_boundary.unwrap_or(true),
             omitted_body: file.omitted_body,

@@ -113,7 +113,7 @@ impl Policy {
             passthrough: file.passthrough.0,
             api_version: file.api_version,
             error_format: file.errors,
-            sets_x_cache: file.x_cache.unwrap_or(true),
+            sets_x_cache: file.x_cache,
             limits: LimitPolicy::from_file(file.limits, &identity)?,
             identity,
             anonymous,

@@ -32,6 +32,7 @@ use crate::{
     forwarding::ClientInfo,
     gateway_error::GatewayError,
     http::{Headers, StatusCode},
+    idempotency::RecordKey,
     identity::Identity,
     platform::WorkerRuntime,
     rejection::Rejection,
@@ -44,9 +45,15 @@ const FAILURE_TTL: Duration = SECOND;
 #[derive(Clone)]
 pub struct AuthenticatedCaller {
     pub identity: Rc<Identity>,
-    pub token: Rc<Token>,
+    token: Rc<Token>,
     /// `None` if the identity is from the `identify` function: it is current, and never cached.
     hash: Option<TokenHash>,
+}
+
+impl AuthenticatedCaller {
+    pub fn to_record_key(&self, key: String) -> RecordKey {
+        RecordKey { scope: self.token.get_record_scope(&self.identity.key_id), key }
+    }
 }
 
 /// How recently an identity must have been confirmed.
@@ -154,16 +161,20 @@ impl Authenticator {
         Ok(())
     }
 
-    /// Whether a lookup that starts now accepts the caller.
-    pub async fn is_still_accepted(
+    /// Whether a lookup that starts now rejects the caller's credential. One that fails does not.
+    pub async fn is_credential_rejected(
         &self,
         runtime: &impl WorkerRuntime,
         caller: &AuthenticatedCaller,
         client: &ClientInfo,
     ) -> bool {
-        let Some(hash) = caller.hash else { return true };
-        self.cache.borrow_mut().get_failure(&hash, runtime.now()).is_none()
-            && self.query_source(runtime, &caller.token, hash, client).await.is_ok()
+        let Some(hash) = caller.hash else { return false };
+        let cached_failure = self.cache.borrow_mut().get_failure(&hash, runtime.now());
+        let failure = match cached_failure {
+            None => self.query_source(runtime, &caller.token, hash, client).await.err(),
+            cached_failure => cached_failure,
+        };
+        failure.is_some_and(|failure| failure.is_credential_rejection())
     }
 
     /// For a 401 to a forwarded request. The next lookup decides whether the token is invalid.
@@ -294,7 +305,7 @@ impl Authenticator {
             FAILURE_TTL
         };
         self.cache.borrow_mut().insert_failure(hash, failure.clone(), now..now + ttl);
-        if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
+        if failure.is_credential_rejection() {
             self.ip_limiter.borrow_mut().count_rejected_token(client, now);
         }
         if status == StatusCode::UNAUTHORIZED {

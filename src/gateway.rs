@@ -8,6 +8,7 @@ mod context;
 mod held_lease;
 mod lease_pool;
 mod limit_client;
+mod network_limiter;
 mod origin_client;
 mod own_usage;
 mod recorder;
@@ -27,6 +28,7 @@ pub use context::read_client_info;
 use self::{
     admission::{Admission, AdmissionClient},
     context::RequestContext,
+    network_limiter::NetworkLimiter,
     origin_client::OriginClient,
     own_usage::UsageReporter,
     request_body::RequestBody,
@@ -52,6 +54,7 @@ pub struct Gateway {
     pub shared_memory: MemoryAccount,
     memory: MemoryBudget,
     authenticator: Rc<Authenticator>,
+    network_limiter: NetworkLimiter,
     admission: AdmissionClient,
     origin: OriginClient,
     usage: UsageReporter,
@@ -68,6 +71,7 @@ impl Gateway {
             shared_memory,
             memory,
             authenticator,
+            network_limiter: NetworkLimiter::default(),
             admission: AdmissionClient::default(),
             origin,
             usage: UsageReporter::default(),
@@ -120,7 +124,7 @@ impl Gateway {
         if context.route.is_usage_request {
             return Box::pin(self.report_usage(context)).await;
         }
-        self.admission.admit_network(context, slots).await?;
+        let waived = self.network_limiter.admit(context, &self.authenticator, slots).await?;
         let Some(caller) = self.identify(context).await? else {
             return Ok(self
                 .origin
@@ -142,10 +146,16 @@ impl Gateway {
                     .await?;
                 Ok(replay::build_replay(context, replay, &memory)?)
             }
-            (Admission::Claimed(claim), Some(upload)) => Ok(self
-                .origin
-                .forward_and_record(context, &caller, upload, claim, slots, &memory)
-                .await?),
+            (Admission::Claimed(claim), Some(upload)) => {
+                // The record for which an IP rule was waived has expired since.
+                if let Some(rejection) = waived {
+                    claim.release_in_background();
+                    return Err(rejection.into());
+                }
+                let response =
+                    self.origin.forward_and_record(context, &caller, upload, claim, slots, &memory);
+                Ok(response.await?)
+            }
             _ => Ok(self.origin.forward(context, Some(&caller), body, slots, &memory).await?),
         }
     }
@@ -178,7 +188,10 @@ impl Gateway {
         }
         let is_anonymous = route.allows_anonymous && error.status() == StatusCode::UNAUTHORIZED;
         let Some(anonymous) = policy.anonymous.as_ref().filter(|_| is_anonymous) else {
-            if !policy.limits.is_all_shadow {
+            // Forwarded without its identity, a write that has a record would run again.
+            let may_have_record =
+                !error.is_credential_rejection() && context.get_recorded_key().is_some();
+            if !policy.limits.is_all_shadow || may_have_record {
                 return Err(error);
             }
             context.log.set_shadowed_error(&error);

@@ -48,6 +48,11 @@ impl GatewayError {
         }
     }
 
+    /// Whether an identity source has found the credential invalid, as opposed to having failed.
+    pub fn is_credential_rejection(&self) -> bool {
+        matches!(self.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
+    }
+
     /// Returns the response, and its error code if it is the gateway's own.
     pub fn to_response<R: WorkerRuntime>(
         &self,

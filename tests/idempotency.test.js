@@ -178,8 +178,14 @@ test("5xx, 429, 401, 408, 307, 308 and rejections from before the handler leave 
   }
 });
 
-test("a 403 is not stored unless a fresh lookup accepts the caller", async () => {
-  for (const lookup of [respondWith(403, buildErrorBody("forbidden")), respondWith(500)]) {
+test("a 403 is stored unless a fresh lookup rejects the caller with 401 or 403", async () => {
+  for (const [lookup, expectedStatus] of [
+    [respondWith(401), 201],
+    [respondWith(403, buildErrorBody("forbidden")), 201],
+    [respondWith(429), 403],
+    [respondWith(500), 403],
+    [(response) => response.destroy(), 403],
+  ]) {
     const app = environment.createInstall();
     const identity = environment.origin.identities.get(app.token);
     await app.get();
@@ -188,7 +194,8 @@ test("a 403 is not stored unless a fresh lookup accepts the caller", async () =>
     app.setIdentity(identity);
     // The failed lookup is cached for up to 5 s.
     await environment.advance(5 * SECOND);
-    assert.equal((await app.postOrder("k")).status, 201);
+    const retry = await app.postOrder("k");
+    assert.deepEqual([retry.status, isReplay(retry)], [expectedStatus, expectedStatus === 403]);
   }
 });
 

@@ -60,6 +60,26 @@ test("in shadow, every budget counts, says that it would have rejected, and forw
   assert.deepEqual((await uploads).map(formatShadowStatus).sort(), ["201 -", "201 -", "201 -", "201 product-images"]);
 });
 
+for (const [lookupStatus, expectedStatus] of [
+  [500, 502],
+  [429, 429],
+]) {
+  test(`in shadow, a lookup's ${lookupStatus} stops a keyed write, which may have a record, and no other request`, async (t) => {
+    const environment = await createEnvironmentWithPolicy(t, "limits", { shadow: true });
+    const app = environment.createInstall();
+    const identity = environment.origin.identities.get(app.token);
+    await app.postOrder("k");
+    await environment.advance(61 * SECOND);
+    app.setIdentity(respondWith(lookupStatus));
+    assert.deepEqual([(await app.postOrder("k")).status, app.seen.length], [expectedStatus, 1]);
+    const unrecorded = [app.get(), app.postOrder(undefined), app.postOrder("not a key"), app.post("/v1/keys")];
+    assert.deepEqual(countStatuses(await Promise.all(unrecorded)), { 200: 1, 201: 3 });
+    app.setIdentity(identity);
+    await environment.advance(5 * SECOND);
+    assert.ok(isReplay(await app.postOrder("k")));
+  });
+}
+
 test("with one budget in shadow, the others still reject and writes still replay", async (t) => {
   const app = (await createEnvironmentWithPolicy(t, "limits", { shadow: ["install"] })).createInstall();
   await app.postOrder("k");
@@ -160,6 +180,12 @@ test("at most once: after a reset, a 500, a timeout or a lost request, the key g
     await environment.advance(240 * SECOND);
     assert.equal((await app.postOrder("k")).status, 201);
   }
+});
+
+test("at most once is the default", async (t) => {
+  const app = (await createEnvironment(t, { policy: (policy) => delete policy.idempotency })).createInstall();
+  assert.equal((await app.postOrder("k", { origin: respondWith(500) })).status, 500);
+  assertRejection(await app.postOrder("k"), 409, "outcome_unknown");
 });
 
 test("at most once: a waiting duplicate gets 409 too, and does not run instead of the first", async (t) => {

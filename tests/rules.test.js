@@ -1,7 +1,7 @@
 // What a rule counts, whom it rejects, and how it reports that.
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { countStatuses, runConcurrently, waitUntil } from "./support/client.js";
+import { countStatuses, runConcurrently, runPooled, waitUntil } from "./support/client.js";
 import {
   assertRejection,
   createSharedEnvironment,
@@ -37,6 +37,14 @@ const rules = {
   exact: createRule("/exact", { requests: 40 }),
   priced: createRule("/priced/**", { requests: 25, cost: { "POST /priced/batch": 10, "GET /priced/status": 0 } }),
   tokens: createRule("/completions", { requests: 100, cost: { "POST /completions": 10 }, cost_header: "X-Cost" }),
+  unpriced: createRule("/unpriced", { requests: 6, cost: { "ANY /unpriced": 0 }, cost_header: "X-Cost" }),
+  "unpriced-bucket": createRule("/unpriced-bucket", {
+    requests: 6,
+    burst: 6,
+    cost: { "ANY /unpriced-bucket": 0 },
+    cost_header: "X-Cost",
+  }),
+  "ip-priced": createRule("/ip-priced", { per: "ip", requests: 4, cost: { "ANY /ip-priced": 2 } }),
   quota: createRule("/quota", { window: "month", requests: 2 }),
   trial: createRule("/trial", { requests: 1 }),
 };
@@ -171,6 +179,18 @@ test("a lone ip rule counts exactly across stores, invalid tokens and passthroug
   assert.deepEqual(getRemaining(admitted), { login: 4, ceiling: 899, store: 499 });
 });
 
+test("a flood that lone ip rules reject does not reach their object, and is admitted when the window ends", async () => {
+  const [caller, address] = [createCaller(), fromAddress("192.0.2.9")];
+  const sendRequest = (index) => caller.post(index % 2 ? "/login/password" : "/ip-priced", address);
+  await collectStatuses(10, sendRequest);
+  const cost = await environment.measureCost(async () =>
+    assert.deepEqual(countStatuses(await runPooled(500, 4, sendRequest)), { 429: 500 }),
+  );
+  assert.ok(cost["Store.Admit"] <= 4, `${cost["Store.Admit"]} calls`);
+  await environment.advanceToNextWindow(15 * MINUTE);
+  assert.deepEqual(await collectStatuses(2, sendRequest), [201, 201]);
+});
+
 test("a lone ip rule counts an IPv6 /64 as one address", async () => {
   const logIn = (address) => environment.createAnonymousCaller().post("/login/password", fromAddress(address));
   assert.deepEqual(await collectStatuses(6, (index) => logIn(`2001:db8::${index}`)), [201, 201, 201, 201, 201, 429]);
@@ -220,6 +240,18 @@ test("a reported cost can overdraw a rule, and the next request is rejected", as
   assertRejection(await caller.get("/completions"), 429, "rate_limited", /tokens/);
   await environment.advance(MINUTE);
   assert.equal(getRemaining(await caller.get("/completions")).tokens, 99);
+});
+
+test("a full rule with reported costs rejects an estimate of 0", async () => {
+  for (const path of ["/unpriced", "/unpriced-bucket"]) {
+    const caller = createCaller();
+    assert.deepEqual(await collectStatuses(3, () => caller.get(path, reportCost("4"))), [200, 200, 429], path);
+    const wait = (await caller.get(path)).headers["retry-after"] * SECOND;
+    await environment.advance(wait - SECOND);
+    assert.equal((await caller.get(path)).status, 429);
+    await environment.advance(SECOND);
+    assert.equal((await caller.get(path)).status, 200);
+  }
 });
 
 test("a cost report that is retried is applied once", async () => {

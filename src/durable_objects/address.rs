@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use crate::{
     config::Placement,
-    identity::{CallerName, Id},
+    identity::{CallerName, Id, Identity},
     platform::{ObjectAddress, ObjectClass},
 };
 
@@ -47,6 +47,10 @@ pub struct CallerAddress {
 }
 
 impl CallerAddress {
+    pub fn new(identity: &Identity, placement: &Placement) -> Self {
+        let (store_id, caller) = (identity.store_id.clone(), identity.caller_name());
+        Self { store_id, caller, placement: placement.clone() }
+    }
     /// The inverse of [`Self::to_install_object`].
     pub(super) fn from_object_name(name: &str) -> Option<Self> {
         let (kind, rest) = name.split_once('/')?;

@@ -49,6 +49,9 @@ enum KeyState<B> {
     Resolved(WithBody<ClaimResult, B>),
 }
 
+/// A key's state, and when its record expires if that is of the same request.
+type FoundKey<B> = (KeyState<B>, Option<Timestamp>);
+
 impl<R: ObjectRuntime> InstallObject<R> {
     pub fn new(runtime: R) -> Self {
         Self {
@@ -159,19 +162,10 @@ impl<R: ObjectRuntime> InstallObject<R> {
     async fn admit(&self, request: AdmitRequest) -> Result<WithBody<AdmitResponse, R::Bytes>> {
         let AdmitRequest { address, limits, claim, counted } = request;
         self.export_migrated_install(&address).await?;
-        let is_counted = counted != CountedChecks::None;
-        let cached = if is_counted {
-            None
-        } else {
-            self.rejections.get(&self.runtime, &address, &limits.checks)
-        };
-        let decision = match (cached, claim) {
-            (Some(cached), _) => cached,
-            (None, None) => self.check_limits(&address, &limits).await?,
-            (None, Some(claim)) => {
-                return self.admit_write(&address, limits, &claim, counted).await;
-            }
-        };
+        if let Some(claim) = claim {
+            return self.admit_write(&address, limits, &claim, counted).await;
+        }
+        let decision = self.check_limits(&address, &limits).await?;
         Ok((AdmitResponse { decision, claim_result: None }, None))
     }
 
@@ -180,17 +174,25 @@ impl<R: ObjectRuntime> InstallObject<R> {
         address: &CallerAddress,
         limits: &LimitRequest,
     ) -> Result<LimitDecision> {
+        let is_waived = |decision: &LimitDecision| {
+            let denial_and_expiry = decision.denial.as_ref().zip(limits.record_expires_at);
+            denial_and_expiry.is_some_and(|(denial, expires_at)| denial.outlasts(expires_at))
+        };
+        if let Some(cached) = self.rejections.get(&self.runtime, address, &limits.checks, is_waived)
+        {
+            return Ok(cached);
+        }
         let (object, sent_at) = (address.to_store_object(), self.runtime.now());
         let decision =
             StoreClient { runtime: &self.runtime, object: &object }.admit(limits).await?;
         if decision.denial.as_ref().is_some_and(|denial| denial.stage == Stage::Caller) {
-            self.rejections.insert(address, limits, &decision, sent_at);
+            self.rejections.insert(address.to_key(), limits, &decision, sent_at);
         }
         Ok(decision)
     }
 
-    /// Claims a free key. Otherwise the request is counted without its billable checks, which it
-    /// meets only if it later runs in place of the first.
+    /// Claims a free key. Otherwise the request is counted without its billable and waived checks,
+    /// which it meets only if it later runs in place of the first.
     async fn admit_write(
         &self,
         address: &CallerAddress,
@@ -202,11 +204,15 @@ impl<R: ObjectRuntime> InstallObject<R> {
         let is_leased = counted == CountedChecks::All;
         let deadline = if is_leased { Timestamp::EPOCH } else { arrived_at + claim.duplicate_wait };
         let mut decision = LimitDecision::default();
-        let mut key_state = self.find_key_state(id, claim)?;
+        let new_record_expires_at = arrived_at + limits.record_ttl;
+        let find_key_state = || self.find_key_state(id, claim, new_record_expires_at);
+        let (mut key_state, record_expires_at) = find_key_state()?;
         if counted == CountedChecks::None && !matches!(key_state, KeyState::Free { .. }) {
-            let checks = limits.checks.extract_if(.., |check| !check.is_billable).collect();
-            decision =
-                self.check_limits(address, &LimitRequest { checks, ..limits.clone() }).await?;
+            let checks = limits.checks.iter().filter(|check| !check.is_billable).cloned().collect();
+            let request = LimitRequest { checks, record_expires_at, ..limits.clone() };
+            decision = self.check_limits(address, &request).await?;
+            let waived_rules = &decision.waived_rules;
+            limits.checks.retain(|check| check.is_billable || waived_rules.contains(&check.name));
             if let Some(denial) = &mut decision.denial {
                 // A first write also meets this stage's billable rules, which may have a longer wait.
                 denial.is_cacheable &=
@@ -214,7 +220,7 @@ impl<R: ObjectRuntime> InstallObject<R> {
                 return Ok((AdmitResponse { decision, claim_result: None }, None));
             }
             if matches!(key_state, KeyState::Busy { .. }) {
-                key_state = self.find_key_state(id, claim)?;
+                (key_state, _) = find_key_state()?;
             }
         }
         let (claim_result, body) = loop {
@@ -233,7 +239,7 @@ impl<R: ObjectRuntime> InstallObject<R> {
                         break (ClaimResult::StillRunning, None);
                     }
                     waiters.wait(&self.runtime, id, until.min(deadline) - now).await;
-                    key_state = self.find_key_state(id, claim)?;
+                    (key_state, _) = find_key_state()?;
                 }
             }
         };
@@ -241,9 +247,15 @@ impl<R: ObjectRuntime> InstallObject<R> {
         Ok((AdmitResponse { decision, claim_result }, body))
     }
 
-    fn find_key_state(&self, id: RecordId, claim: &ClaimRequest) -> Result<KeyState<R::Bytes>> {
+    /// `new_record_expires_at` stands in for the expiry of a claim that is about to be made.
+    fn find_key_state(
+        &self,
+        id: RecordId,
+        claim: &ClaimRequest,
+        new_record_expires_at: Timestamp,
+    ) -> Result<FoundKey<R::Bytes>> {
         if self.key_locks.is_locked(id) {
-            return Ok(KeyState::Busy { until: Timestamp::NEVER });
+            return Ok((KeyState::Busy { until: Timestamp::NEVER }, Some(new_record_expires_at)));
         }
         let now = self.runtime.now();
         let row = self.with_records(|records| records.get(id, &claim.key))?;
@@ -252,14 +264,14 @@ impl<R: ObjectRuntime> InstallObject<R> {
             row.filter(|(record, _)| record.get_status(now) != RecordStatus::Free)
         else {
             if self.runtime.get_database_size()? >= claim.max_storage_bytes {
-                return Ok(KeyState::Resolved((ClaimResult::StorageFull, None)));
+                return Ok((KeyState::Resolved((ClaimResult::StorageFull, None)), None));
             }
-            return Ok(KeyState::Free { has_old_record });
+            return Ok((KeyState::Free { has_old_record }, None));
         };
         if !claim.fingerprint.matches(&record.fingerprint, claim.compares_query) {
-            return Ok(KeyState::Resolved((ClaimResult::KeyReused, None)));
+            return Ok((KeyState::Resolved((ClaimResult::KeyReused, None)), None));
         }
-        Ok(match record.get_status(now) {
+        let key_state = match record.get_status(now) {
             RecordStatus::Running { until } => KeyState::Busy { until },
             RecordStatus::Completed(response) => {
                 let replay =
@@ -269,7 +281,8 @@ impl<R: ObjectRuntime> InstallObject<R> {
             RecordStatus::OutcomeUnknown | RecordStatus::Free => {
                 KeyState::Resolved((ClaimResult::OutcomeUnknown, None))
             }
-        })
+        };
+        Ok((key_state, Some(record.expires_at)))
     }
 
     /// Claims the key if the store admits the write. The key is locked across that wait.

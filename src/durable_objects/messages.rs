@@ -59,6 +59,9 @@ pub struct LimitRequest {
     pub claim_ttl: Duration,
     pub record_ttl: Duration,
     pub rejection_ttl: Duration,
+    /// Set if the request repeats a write that has a record.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub record_expires_at: Option<Timestamp>,
     /// A lease of the same caller that is returned first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub returned_lease: Option<LeaseReport>,

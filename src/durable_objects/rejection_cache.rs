@@ -2,6 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
+    hash::Hash,
     num::NonZeroUsize,
     ops::Range,
     rc::Rc,
@@ -26,8 +27,8 @@ const CAPACITY: NonZeroUsize = NonZeroUsize::new(5000).unwrap();
 /// How long rejections are added up before the store is told of them.
 const REPORT_DELAY: Duration = SECOND;
 
-/// The latest rejection of each caller.
-pub struct RejectionCache(RefCell<LruCache<(Id, CallerName), Rc<CachedRejection>>>);
+/// The latest rejection under each key, by default of each caller.
+pub struct RejectionCache<Key = (Id, CallerName)>(RefCell<LruCache<Key, Rc<CachedRejection>>>);
 
 struct CachedRejection {
     /// The checks up to the stage that rejected.
@@ -38,7 +39,7 @@ struct CachedRejection {
     unreported_count: Cell<u64>,
 }
 
-impl Default for RejectionCache {
+impl<Key: Hash + Eq> Default for RejectionCache<Key> {
     fn default() -> Self {
         Self(RefCell::new(LruCache::sparse(CAPACITY)))
     }
@@ -49,18 +50,46 @@ fn get_reached_checks<'a>(checks: &'a [Check], denial: &Denial) -> &'a [Check] {
 }
 
 impl RejectionCache {
-    /// A hit is counted, and reported to the store in the background.
+    /// A hit is counted, and reported to the store in the background. A rejection for which
+    /// `is_waived` holds is not a hit.
     pub fn get(
         &self,
         runtime: &impl Runtime,
         address: &CallerAddress,
         checks: &[Check],
+        is_waived: impl FnOnce(&LimitDecision) -> bool,
     ) -> Option<LimitDecision> {
-        let key = address.to_key();
-        let cached = self.0.borrow_mut().get(&key)?.clone();
-        let now = runtime.now();
+        let (cached, decision) = self.find(&address.to_key(), checks, runtime.now())?;
+        if is_waived(&decision) {
+            return None;
+        }
+        if cached.unreported_count.replace(cached.unreported_count.get() + 1) == 0 {
+            runtime.spawn(report_rejections(runtime.clone(), address.clone(), cached));
+        }
+        Some(decision)
+    }
+}
+
+impl<Key: Hash + Eq> RejectionCache<Key> {
+    /// Like [`RejectionCache::get`], for a rejection that belongs to no store.
+    pub fn get_unreported(
+        &self,
+        key: &Key,
+        checks: &[Check],
+        now: Timestamp,
+    ) -> Option<LimitDecision> {
+        self.find(key, checks, now).map(|(_, decision)| decision)
+    }
+
+    fn find(
+        &self,
+        key: &Key,
+        checks: &[Check],
+        now: Timestamp,
+    ) -> Option<(Rc<CachedRejection>, LimitDecision)> {
+        let cached = self.0.borrow_mut().get(key)?.clone();
         if !cached.validity.contains(&now) {
-            self.0.borrow_mut().pop(&key);
+            self.0.borrow_mut().pop(key);
             return None;
         }
         if cached.checks != get_reached_checks(checks, &cached.denial) {
@@ -68,16 +97,13 @@ impl RejectionCache {
         }
         let age = cached.decision.age + (now - cached.validity.start);
         let decision = LimitDecision { age, ..cached.decision.clone() };
-        if cached.unreported_count.replace(cached.unreported_count.get() + 1) == 0 {
-            runtime.spawn(report_rejections(runtime.clone(), address.clone(), cached));
-        }
-        Some(decision)
+        Some((cached, decision))
     }
 
     /// Keeps `decision` if it is cacheable. `sent_at` is when `request` was sent.
     pub fn insert(
         &self,
-        address: &CallerAddress,
+        key: Key,
         request: &LimitRequest,
         decision: &LimitDecision,
         sent_at: Timestamp,
@@ -95,7 +121,7 @@ impl RejectionCache {
             validity: sent_at..sent_at + ttl,
             unreported_count: Cell::new(0),
         };
-        self.0.borrow_mut().put(address.to_key(), Rc::new(cached));
+        self.0.borrow_mut().put(key, Rc::new(cached));
     }
 
     pub fn clear(&self) {

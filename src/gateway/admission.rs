@@ -8,7 +8,7 @@ use super::{
 use crate::{
     auth::parse_network,
     durable_objects::{
-        CallerAddress, StoreClient,
+        CallerAddress,
         messages::{AdmitRequest, AdmitResponse, Claim, ClaimResult, CountedChecks, LimitRequest},
     },
     error::{Error, ErrorKind, Result},
@@ -22,6 +22,10 @@ use crate::{
     routing::MethodSet,
     time::{Duration, Timestamp},
 };
+
+/// A keyed write gets a cached rejection only if its wait is within this fraction of a record's
+/// lifetime: a minute of a day. A longer one is left to the Install object, which has the record.
+const CACHED_WAIT_DIVISOR: u32 = 1440;
 
 #[derive(Default)]
 pub struct AdmissionClient {
@@ -48,32 +52,6 @@ impl PendingAdmission {
 }
 
 impl AdmissionClient {
-    /// Applies the rules that count by IP address across all stores.
-    pub async fn admit_network<R: WorkerRuntime>(
-        &self,
-        context: &RequestContext<'_, R>,
-        slots: &mut SlotGuard<R>,
-    ) -> Result<(), GatewayError> {
-        if !context.route.rules.iter().any(|rule| rule.counts_across_stores) {
-            return Ok(());
-        }
-        let limits = build_limit_request(context, None, |rule| rule.counts_across_stores);
-        let network = parse_network(&context.client);
-        let object = ObjectAddress::for_network(network, &context.policy().limits.placement);
-        let result =
-            Box::pin(StoreClient { runtime: context.runtime, object: &object }.admit(&limits))
-                .await;
-        match result {
-            Ok(decision) => {
-                let admitted_at = decision.decided_at;
-                apply_decision(context, decision)?;
-                slots.add_admitted_checks(context.route, object, &limits, admitted_at);
-                Ok(())
-            }
-            Err(error) => Ok(handle_failed_admission(context, object, &limits, error)?),
-        }
-    }
-
     /// Fails if this isolate has the caller's rejection in its cache.
     pub fn prepare_admission<R: WorkerRuntime>(
         &self,
@@ -81,17 +59,17 @@ impl AdmissionClient {
         identity: &Identity,
     ) -> Result<PendingAdmission, Rejection> {
         let policy = &context.policy().limits;
-        let (caller, is_exempt) = (identity.caller_name(), policy.is_exempt(identity));
-        let limits = build_limit_request(context, Some((identity, &caller)), |rule| {
+        let address = CallerAddress::new(identity, &policy.placement);
+        let is_exempt = policy.is_exempt(identity);
+        let limits = build_limit_request(context, Some((identity, &address.caller)), |rule| {
             !rule.counts_across_stores && !is_exempt
         });
-        let address = CallerAddress {
-            store_id: identity.store_id.clone(),
-            caller,
-            placement: policy.placement.clone(),
+        let is_waived = |decision: &LimitDecision| {
+            decision.has_wait_over(limits.record_ttl / CACHED_WAIT_DIVISOR)
+                && context.get_recorded_key().is_some()
         };
         if let Some(decision) =
-            self.limits.get_cached_rejection(context.runtime, &address, &limits.checks)
+            self.limits.get_cached_rejection(context.runtime, &address, &limits.checks, is_waived)
         {
             apply_decision(context, decision)?;
         }
@@ -160,7 +138,7 @@ impl AdmissionClient {
     }
 }
 
-fn build_limit_request<R: WorkerRuntime>(
+pub fn build_limit_request<R: WorkerRuntime>(
     context: &RequestContext<R>,
     caller: Option<(&Identity, &CallerName)>,
     is_included: impl Fn(&Rule) -> bool,
@@ -184,6 +162,7 @@ fn build_limit_request<R: WorkerRuntime>(
         claim_ttl: policy.timing.claim_ttl(),
         record_ttl: policy.idempotency.record_ttl,
         rejection_ttl: policy.timing.rejection_ttl,
+        record_expires_at: None,
         returned_lease: None,
         placement: policy.limits.placement.clone(),
     }
@@ -211,7 +190,7 @@ fn ensure_timely<R: WorkerRuntime>(
 }
 
 /// Releases any slot that the failed call took. Succeeds if the request may fail open.
-fn handle_failed_admission<R: WorkerRuntime>(
+pub fn handle_failed_admission<R: WorkerRuntime>(
     context: &RequestContext<R>,
     object: ObjectAddress,
     limits: &LimitRequest,
@@ -230,20 +209,26 @@ fn handle_failed_admission<R: WorkerRuntime>(
 }
 
 /// Logs the decision, and turns a denial into its rejection.
-fn apply_decision<R: WorkerRuntime>(
+pub fn apply_decision<R: WorkerRuntime>(
     context: &RequestContext<R>,
     decision: LimitDecision,
 ) -> Result<(), Rejection> {
-    let (denial, decided_at) = (decision.denial.clone(), decision.decided_at);
+    let rejection = get_rejection(context, &decision);
     context.log.add_decision(decision);
-    let Some(denial) = denial else { return Ok(()) };
-    let policy = context.policy();
-    let Some(rule) = policy.limits.find_rule(&denial.name) else { return Err(Rejection::Blocked) };
+    rejection.map_or(Ok(()), Err)
+}
+
+pub fn get_rejection<R: WorkerRuntime>(
+    context: &RequestContext<R>,
+    decision: &LimitDecision,
+) -> Option<Rejection> {
+    let (denial, policy) = (decision.denial.as_ref()?, context.policy());
+    let Some(rule) = policy.limits.find_rule(&denial.name) else { return Some(Rejection::Blocked) };
     // The Worker's clock is not the object's, so this is kept within what the object saw.
     let retry_after = denial.retry_at.map_or(policy.timing.busy_retry_after, |retry_at| {
-        retry_at - context.runtime.now().max(decided_at)
+        retry_at - context.runtime.now().max(decision.decided_at)
     });
-    Err(match denial.reason {
+    Some(match denial.reason {
         DenialReason::Rate => Rejection::RateLimited { message: rule.message.clone(), retry_after },
         DenialReason::Quota => Rejection::QuotaExceeded(rule.message.clone()),
         DenialReason::Concurrency => {
@@ -270,15 +255,17 @@ fn interpret_claim_result<R: WorkerRuntime>(
         }
         ClaimResult::KeyReused => Err(Rejection::KeyReused.into()),
         ClaimResult::OutcomeUnknown => Err(Rejection::OutcomeUnknown.into()),
-        ClaimResult::StillRunning => Err(Rejection::TooManyConcurrent {
-            message:
-                "A request with this Idempotency-Key is still running, retry with the same key"
-                    .into(),
-            retry_after: context.policy().timing.busy_retry_after,
-        }
-        .into()),
+        ClaimResult::StillRunning => Err(build_still_running_rejection(context).into()),
         ClaimResult::StorageFull => Err(ErrorKind::StorageFull
             .with_message("the caller's records fill sizes.storage_bytes")
             .into()),
+    }
+}
+
+pub fn build_still_running_rejection<R: WorkerRuntime>(context: &RequestContext<R>) -> Rejection {
+    Rejection::TooManyConcurrent {
+        message: "A request with this Idempotency-Key is still running, retry with the same key"
+            .into(),
+        retry_after: context.policy().timing.busy_retry_after,
     }
 }

@@ -7,6 +7,7 @@ use crate::{
     config::{Config, Policy, Route},
     forwarding::{ClientInfo, is_preflight},
     http::{Headers, Method, RequestId, Url},
+    idempotency::read_idempotency_key,
     platform::WorkerRuntime,
 };
 
@@ -38,6 +39,11 @@ impl<'a, R: WorkerRuntime> RequestContext<'a, R> {
 
     pub fn policy(&self) -> &'a Policy {
         &self.config.policy
+    }
+
+    /// The key under which the request is recorded, if it is a write that has a valid one.
+    pub fn get_recorded_key(&self) -> Option<String> {
+        read_idempotency_key(&self.policy().idempotency, self.route, self.headers).ok()?
     }
 
     /// A browser's preflight has no credential, so a request that has one cannot pose as one.

@@ -49,8 +49,9 @@ impl LimitClient {
         runtime: &impl Runtime,
         address: &CallerAddress,
         checks: &[Check],
+        is_waived: impl FnOnce(&LimitDecision) -> bool,
     ) -> Option<LimitDecision> {
-        self.rejections.get(runtime, address, checks)
+        self.rejections.get(runtime, address, checks, is_waived)
     }
 
     pub fn clear_cached_rejections(&self) {
@@ -86,7 +87,7 @@ impl LimitClient {
         let AdmitRequest { address, limits, .. } = request;
         if response.decision.denial.is_some() {
             self.admitted_installs.borrow_mut().pop(&address.to_key());
-            self.rejections.insert(address, limits, &response.decision, sent_at);
+            self.rejections.insert(address.to_key(), limits, &response.decision, sent_at);
             return Ok((response, body));
         }
         if let Some((lease, report)) = lease.zip(limits.returned_lease) {

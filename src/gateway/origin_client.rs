@@ -114,7 +114,7 @@ impl OriginClient {
         let caller_check = (response.status == StatusCode::FORBIDDEN).then(|| {
             let (authenticator, runtime) = (self.authenticator.clone(), context.runtime.clone());
             let (caller, client) = (caller.clone(), context.client.clone());
-            async move { authenticator.is_still_accepted(&runtime, &caller, &client).await }
+            async move { !authenticator.is_credential_rejected(&runtime, &caller, &client).await }
                 .boxed_local()
         });
         let recorder =

@@ -35,7 +35,7 @@ pub struct ResponseRecorder<R: WorkerRuntime> {
     class: ResponseClass,
     status: StatusCode,
     headers: Headers,
-    /// For a 403: whether a fresh lookup accepts the caller.
+    /// For a 403: false if a fresh lookup rejects the caller.
     caller_check: Option<LocalBoxFuture<'static, bool>>,
     part: ChunkBuffer<R::Bytes>,
     part_count: u32,

@@ -12,7 +12,7 @@ use crate::{
     error::{ErrorKind, Result},
     gateway_error::GatewayError,
     http::Method,
-    idempotency::{ClaimRequest, Fingerprint, MultipartHasher, RecordKey, read_idempotency_key},
+    idempotency::{ClaimRequest, Fingerprint, MultipartHasher, read_idempotency_key},
     platform::{Body, Bytes, WorkerRuntime},
     rejection::Rejection,
     time::{Duration, Timestamp, to_millis},
@@ -71,7 +71,7 @@ impl<R: WorkerRuntime> RequestBody<R> {
         self.state = State::Reading(reader);
         let mut upload = result?;
         let claim = ClaimRequest {
-            key: RecordKey { scope: caller.token.get_record_scope(&caller.identity.key_id), key },
+            key: caller.to_record_key(key),
             fingerprint: compute_fingerprint(context, upload.buffer.as_chunks()).await?,
             compares_query: policy.idempotency.compares_query,
             is_at_most_once: route.is_at_most_once,

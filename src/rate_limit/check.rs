@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Window;
 use crate::time::Timestamp;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Check {
     /// The rule's name.
     pub name: Rc<str>,
@@ -17,6 +17,9 @@ pub struct Check {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub limit: Option<u64>,
     pub cost: u64,
+    /// The origin reports the real cost, which then replaces `cost`.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub is_estimate: bool,
     /// Selects one of the rule's counters. Empty if the whole store shares one.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub partition: String,
@@ -38,7 +41,7 @@ fn is_false(value: &bool) -> bool {
 }
 
 /// How a check counts.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Meter {
     Window(Window),
     /// A bucket of capacity `burst`, refilled at the check's limit per `window`.
@@ -57,7 +60,7 @@ pub enum Meter {
 }
 
 /// A request meets the stages in this order, and stops at the first that rejects it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Stage {
     /// Counts a request that a later stage rejects, too.
     Caller,
@@ -117,12 +120,18 @@ impl Check {
             stage,
             limit: None,
             cost: 1,
+            is_estimate: false,
             partition: String::new(),
             is_billable: false,
             is_shadow: false,
             ignores_overrides: false,
             is_caller_partitioned: false,
         }
+    }
+
+    /// The capacity that the request needs. Even one that is estimated at 0 may cost something.
+    pub fn required_capacity(&self) -> u64 {
+        self.cost.max(self.is_estimate.into())
     }
 
     /// The stored key of this check's counter. A usage total is keyed by its month's start.

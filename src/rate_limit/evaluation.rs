@@ -26,6 +26,8 @@ pub struct CheckedCounter {
     limit_override: Option<u64>,
     /// Whether `counter` was created, or started a new window, for this request.
     is_new: bool,
+    /// Whether the request passes without being counted.
+    is_skipped: bool,
 }
 
 impl CheckedCounter {
@@ -54,6 +56,7 @@ impl CheckedCounter {
             needs_commit,
             limit_override,
             is_new,
+            is_skipped: false,
         }
     }
 
@@ -88,7 +91,7 @@ impl CheckedCounter {
     }
 
     pub fn is_exceeded(&self) -> bool {
-        self.remaining() < self.check.cost
+        self.remaining() < self.check.required_capacity()
     }
 
     /// The most that leases and preallocation together may hold: under a tenth of the lowest limit.
@@ -101,7 +104,7 @@ impl CheckedCounter {
     fn consume(&mut self, slot: Slot, now: Timestamp) {
         // Without a limit, or past one in shadow mode, a slot would only grow the list.
         let is_windowed = matches!(self.counter, Counter::Window(_));
-        if !is_windowed && (self.limit.is_none() || self.is_exceeded()) {
+        if self.is_skipped || !is_windowed && (self.limit.is_none() || self.is_exceeded()) {
             return;
         }
         self.is_modified = true;
@@ -112,7 +115,7 @@ impl CheckedCounter {
     }
 
     fn to_denial(&self) -> Denial {
-        let max_used = self.capacity().unwrap_or(0).saturating_sub(self.check.cost);
+        let max_used = self.capacity().unwrap_or(0).saturating_sub(self.check.required_capacity());
         let reason = match self.check.meter {
             Meter::Slots | Meter::PendingCosts => DenialReason::Concurrency,
             Meter::Partitions(_) => DenialReason::TooManyPartitions,
@@ -146,13 +149,15 @@ impl CheckedCounter {
 }
 
 /// Decides on a request, and counts it where its stages say so. `counters` are in stage order.
+/// `record_expires_at` is set if the request repeats a write that has a record.
 pub fn evaluate_checks(
     counters: &mut [CheckedCounter],
     slot: Slot,
+    record_expires_at: Option<Timestamp>,
     now: Timestamp,
 ) -> LimitDecision {
     let mut decision = LimitDecision { decided_at: now, ..LimitDecision::default() };
-    let mut reached_count = 0;
+    let (mut reached_count, mut is_over_partition_bound) = (0, false);
     for checked in counters.iter_mut() {
         if let Some(denial) = &decision.denial
             && (denial.stage, checked.check.stage) != (Stage::Rule, Stage::Rule)
@@ -160,24 +165,36 @@ pub fn evaluate_checks(
             break;
         }
         reached_count += 1;
+        // A check follows its partition check. Even where that rejects nothing, it bounds storage.
+        checked.is_skipped = std::mem::take(&mut is_over_partition_bound);
         if let Some(counter) = checked.counter.as_window_mut() {
             counter.observe_request(checked.check.limit, now);
         }
         if !checked.is_exceeded() {
             continue;
         }
+        is_over_partition_bound = matches!(checked.check.meter, Meter::Partitions(_));
         if checked.check.is_shadow {
             decision.shadow_denial.get_or_insert_with(|| checked.check.name.clone());
             continue;
         }
+        let denial = checked.to_denial();
+        if record_expires_at.is_some_and(|expires_at| denial.outlasts(expires_at)) {
+            checked.is_skipped = true;
+            decision.waived_rules.push(denial.name);
+            continue;
+        }
         // Keeps a changed window, and the limit that rejected for the operator to see.
         checked.is_modified = checked.counter.used() > 0;
-        let denial = checked.to_denial();
         if decision.denial.as_ref().is_none_or(|longest| longest.retry_at < denial.retry_at) {
             decision.denial = Some(denial);
         }
     }
 
+    if let Some(denial) = &mut decision.denial {
+        // Any other request would get the waived rule's longer wait.
+        denial.is_cacheable &= decision.waived_rules.is_empty();
+    }
     for checked in counters.iter_mut().take(reached_count) {
         match &mut decision.denial {
             None => checked.consume(slot, now),

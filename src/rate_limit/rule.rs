@@ -166,6 +166,7 @@ impl Rule {
         };
         Some(Check {
             limit: negotiated_limit.copied().unwrap_or(plan_limit),
+            is_estimate: self.cost_header.is_some(),
             is_billable: self.is_billable(),
             is_shadow: self.is_shadow,
             ignores_overrides: self.source == RuleSource::Ceiling,

@@ -11,7 +11,7 @@ const UNITS: [(&str, char, u32); 4] =
 
 const MAX_WINDOW_SECONDS: u32 = 366 * 86_400;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Window {
     /// Aligned to the Unix epoch.
     Seconds(u32),

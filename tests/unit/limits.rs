@@ -35,7 +35,7 @@ impl Counters {
         };
         let mut counters: Vec<_> = checks.iter().map(load_counter).collect();
         let slot = Slot { owner: RequestId(1), expires_at: now + MINUTE };
-        let decision = evaluate_checks(&mut counters, slot, now);
+        let decision = evaluate_checks(&mut counters, slot, None, now);
         if counters.iter().any(|checked| checked.needs_commit) {
             preallocate(&mut counters, now);
             self.commit_count += 1;

@@ -36,12 +36,14 @@ impl Fixture {
         let decision = response.unwrap().decision;
         assert_eq!(&*decision.denial.as_ref().unwrap().name, full_rule);
         let cache = RejectionCache::default();
-        cache.insert(&address, &request, &decision, runtime.now());
+        cache.insert(address.to_key(), &request, &decision, runtime.now());
         Self { runtime, cache, identity, checks }
     }
 
     fn is_hit(&self) -> bool {
-        self.cache.get(&self.runtime, &create_address(&self.identity), &self.checks).is_some()
+        self.cache
+            .get(&self.runtime, &create_address(&self.identity), &self.checks, |_| false)
+            .is_some()
     }
 }
 

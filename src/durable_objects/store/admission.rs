@@ -33,7 +33,7 @@ pub fn admit<R: ObjectRuntime>(
     } else {
         let mut counters = load_counters(store, request, &caller)?;
         let slot = Slot { owner: request.request_id, expires_at: now + request.claim_ttl };
-        let decision = evaluate_checks(&mut counters, slot, now);
+        let decision = evaluate_checks(&mut counters, slot, request.record_expires_at, now);
         (counters, decision)
     };
     if let Some(denial) = &decision.denial

@@ -133,7 +133,8 @@ pub fn apply_report<R: ObjectRuntime>(
 pub fn is_exceeded_by_leases<R>(store: &Transaction<R>, checked: &CheckedCounter) -> bool {
     let open_leases = store.state.leases.iter().filter(|lease| lease.is_open(store.now));
     let returnable: u64 = open_leases.map(|lease| lease.get_refundable_cost(checked)).sum();
-    let needed = checked.counter.used().saturating_sub(returnable) + checked.check.cost;
+    let needed =
+        checked.counter.used().saturating_sub(returnable) + checked.check.required_capacity();
     checked.is_exceeded() && checked.capacity().is_some_and(|capacity| needed <= capacity)
 }
 

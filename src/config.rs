@@ -8,6 +8,7 @@ mod file;
 mod idempotency;
 mod identity;
 mod limits;
+mod lint;
 mod origin;
 mod policy;
 mod route;

@@ -34,6 +34,7 @@ const rules = {
   "by-pair": createRule("/pair", { per: ["user", "header.X-Model"], requests: 1 }),
   login: createRule("/login/**", { per: "ip", window: "15m", requests: 5 }),
   bucket: createRule("/bucket/**", { requests: 6, burst: 3, cost: { "GET /bucket/large": 3 } }),
+  search: { routes: ["GET /search"], requests: 5 },
   exact: createRule("/exact", { requests: 40 }),
   priced: createRule("/priced/**", { requests: 25, cost: { "POST /priced/batch": 10, "GET /priced/status": 0 } }),
   tokens: createRule("/completions", { requests: 100, cost: { "POST /completions": 10 }, cost_header: "X-Cost" }),
@@ -161,6 +162,23 @@ test("every spelling of a path value shares its counter", async () => {
     assert.equal((await caller.get(`/projects/${spelling}`)).status, 429, spelling);
   }
   assert.equal((await caller.get("/projects/beta")).status, 200);
+});
+
+test("path values that differ after a dot have separate counters, unless that is a format", async () => {
+  const [caller, uuid] = [createCaller(), "123e4567-e89b-12d3-a456-426614174000"];
+  const sendAll = (values) => collectStatuses(values.length, (index) => caller.get(`/projects/${values[index]}`));
+  const distinct = ["john", "john.doe", "john.smith", "ann@example.com", "ann@example.org", "1.2", "1.3", "7", uuid];
+  assert.deepEqual(await sendAll(distinct), Array(distinct.length).fill(200));
+  const spellings = ["john.doe.json", "ann@example.com.XML", "1.2.json", "7.json", "7.anything", `${uuid}.v2`];
+  assert.deepEqual(await sendAll(spellings), Array(spellings.length).fill(429));
+});
+
+test("HEAD meets the rules and the costs of GET", async () => {
+  const caller = createCaller();
+  assert.deepEqual(countStatuses(await runConcurrently(30, () => caller.send("HEAD", "/search"))), { 200: 5, 429: 25 });
+  assert.equal((await caller.get("/search")).status, 429);
+  assert.equal(getRemaining(await caller.send("HEAD", "/bucket/large")).bucket, 0);
+  assert.equal(getRemaining(await caller.send("HEAD", "/priced/status")).priced, 25);
 });
 
 test("a lone ip rule counts exactly across stores, invalid tokens and passthrough routes", async () => {

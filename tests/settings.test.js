@@ -10,6 +10,7 @@ for (const [fieldPath, options] of [
   ["ORIGIN_URL", { vars: { ORIGIN_URL: undefined } }],
   ["POLICY", { vars: { POLICY: undefined } }],
   ["POLICY.limits.install.requests", { policy: ({ limits }) => Object.assign(limits.install, { requests: 0 }) }],
+  ["POLICY.identity.plan", { policy: ({ identity }) => delete identity.plan }],
   ["POLICY.identity.lookup", { policy: ({ identity }) => Object.assign(identity, { lookup: "/me" }) }],
 ]) {
   test(`an invalid ${fieldPath} gives an error that names it, and forwards nothing`, async (t) => {

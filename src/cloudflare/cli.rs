@@ -19,8 +19,8 @@ fn parse_policy(vars: &JsValue, is_library: bool) -> Result<Policy, ConfigError>
 /// The first error in the policy, if there is one.
 #[wasm_bindgen(js_name = findPolicyError)]
 pub fn find_policy_error(vars: &JsValue, is_library: bool) -> Option<String> {
-    let policy = parse_policy(vars, is_library);
-    policy.and_then(|policy| policy.lint()).err().map(|error| error.to_string())
+    let error = parse_policy(vars, is_library).map_or_else(Some, |policy| policy.lint_error);
+    error.map(|error| error.to_string())
 }
 
 #[wasm_bindgen(js_name = findOriginError)]

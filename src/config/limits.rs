@@ -4,7 +4,9 @@ use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ConfigError, IdentityPolicy, budgets, ensure, file, rules, values::Selection};
+use super::{
+    ConfigError, IdentityPolicy, IdentitySource, budgets, ensure, file, rules, values::Selection,
+};
 use crate::{
     http::is_token,
     identity::Identity,
@@ -58,13 +60,15 @@ impl LimitPolicy {
         let mut rules = budgets::compile_budgets(&file, default_window)?;
         let groups = budgets::compile_groups(&file.groups, default_window)?;
         let general_rules = rules::compile_rules(&file, default_window, identity)?;
-        for rule in groups.into_iter().chain(general_rules) {
+        for mut rule in groups.into_iter().chain(general_rules) {
             validate_name(&rule, &rules)?;
+            rule.add_implied_head();
             rules.push(rule);
         }
         rules.sort_by_key(|rule| rule.stage);
         apply_shadow_mode(&mut rules, &file.shadow)?;
         validate_install_limit(&rules, identity)?;
+        validate_plan_source(&rules, &file, identity)?;
 
         Ok(Self {
             rules,
@@ -82,12 +86,6 @@ impl LimitPolicy {
 
     pub fn is_exempt(&self, identity: &Identity) -> bool {
         identity.plan.as_ref().is_some_and(|plan| self.exempt_plans.contains(plan))
-    }
-
-    pub(super) fn has_several_plans(&self) -> bool {
-        let mut tables =
-            self.rules.iter().flat_map(|rule| rule.requests.iter().chain(&rule.concurrency));
-        !self.exempt_plans.is_empty() || tables.any(|limits| limits.by_plan.len() > 1)
     }
 
     /// The table that a group or a general rule was written in.
@@ -134,6 +132,27 @@ fn validate_install_limit(rules: &[Rule], identity: &IdentityPolicy) -> Result<(
     // An `identify` function may never return an install.
     let needs_limit = has_installs && identity.callback_fields().is_none();
     ensure(has_limit || !needs_limit, "identity.install_id", problem)
+}
+
+fn validate_plan_source(
+    rules: &[Rule],
+    file: &file::Limits,
+    identity: &IdentityPolicy,
+) -> Result<(), ConfigError> {
+    let mut tables = rules.iter().flat_map(|rule| rule.requests.iter().chain(&rule.concurrency));
+    let has_several_plans =
+        !file.exempt_plans.is_empty() || tables.any(|limits| limits.by_plan.len() > 1);
+    let field_path = match identity.sources.first() {
+        Some(IdentitySource::Jwt(_)) => "identity.jwt.plan",
+        _ => "identity.plan",
+    };
+    let problem = "is not set, so every caller would get the lowest of several plans; set it to the \
+                   field path of the plan's name, or keep one plan";
+    ensure(
+        !has_several_plans || identity.has_field(|fields| fields.plan.is_some()),
+        field_path,
+        problem,
+    )
 }
 
 fn parse_placement(file: &file::Limits) -> Result<Placement, ConfigError> {

@@ -3,7 +3,8 @@
 use serde_json::Value;
 
 use super::{
-    ConfigError, IdempotencyPolicy, IdentityPolicy, LimitPolicy, ensure, file, values::Seconds,
+    ConfigError, IdempotencyPolicy, IdentityPolicy, LimitPolicy, ensure, file, lint::lint_limits,
+    values::Seconds,
 };
 use crate::{
     error_response::{ErrorFormat, ResponseMeta},
@@ -32,6 +33,8 @@ pub struct Policy {
     /// Without trailing slashes.
     pub cors_origins: Vec<String>,
     pub log_sample_rate: f64,
+    /// What `bawaba check` rejects, although a deployed Worker accepts it.
+    pub lint_error: Option<ConfigError>,
 }
 
 /// A host and path prefix at which clients call.
@@ -114,6 +117,7 @@ impl Policy {
             api_version: file.api_version,
             error_format: file.errors,
             sets_x_cache: file.x_cache,
+            lint_error: lint_limits(&file.limits).err(),
             limits: LimitPolicy::from_file(file.limits, &identity)?,
             identity,
             anonymous,
@@ -156,14 +160,6 @@ impl Policy {
             }
         }
         Ok(())
-    }
-
-    /// The errors that `bawaba check` reports, but that do not stop a deployed Worker.
-    pub fn lint(&self) -> Result<(), ConfigError> {
-        let has_plan = self.identity.has_field(|fields| fields.plan.is_some());
-        let problem = "is not set, so every caller gets the lowest of several plans; set it to the \
-                       field path of the plan's name";
-        ensure(has_plan || !self.limits.has_several_plans(), "identity.plan", problem)
     }
 
     pub fn get_response_meta(&self, request_id: RequestId) -> ResponseMeta<'_> {

@@ -197,13 +197,14 @@ pub struct Dimensions {
     pub dimensions: Vec<Dimension>,
     /// Whether `"store"` is among them.
     pub names_store: bool,
+    pub is_empty_list: bool,
 }
 
 impl TryFrom<Value> for Dimensions {
     type Error = String;
     fn try_from(value: Value) -> Result<Self, String> {
         let items = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
-        let mut parsed = Self::default();
+        let mut parsed = Self { is_empty_list: items.is_empty(), ..Self::default() };
         for item in items {
             let text = item.as_str().unwrap_or_default();
             let dimension = match text.split_once('.').unwrap_or((text, "")) {

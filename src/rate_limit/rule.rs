@@ -131,6 +131,14 @@ impl Rule {
         }
     }
 
+    /// Makes HEAD meet the routes and the costs of GET.
+    pub fn add_implied_head(&mut self) {
+        if let RouteSet::Listed(patterns) = &mut self.routes {
+            patterns.iter_mut().for_each(RoutePattern::add_implied_head);
+        }
+        self.costs.iter_mut().for_each(|(pattern, _)| pattern.add_implied_head());
+    }
+
     /// Whether it counts only forwarded requests, so that a retried write is billed once.
     pub fn is_billable(&self) -> bool {
         let has_cost = !self.costs.is_empty() || self.cost_header.is_some();

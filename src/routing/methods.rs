@@ -26,6 +26,11 @@ impl MethodSet {
         Self(1 << index.unwrap_or(KNOWN_METHODS.len()))
     }
 
+    /// Adds HEAD to GET, since frameworks run the handler of GET for it.
+    pub(super) fn with_implied_head(self) -> Self {
+        if self.contains(Self::from_name("GET")) { self | Self::from_name("HEAD") } else { self }
+    }
+
     /// The methods that a framework may run in place of the request's own.
     pub(super) fn from_overrides(query: &str, headers: &Headers) -> Self {
         let mut methods = Self::default();

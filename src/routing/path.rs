@@ -2,6 +2,13 @@
 
 use percent_encoding::percent_decode_str;
 
+/// The suffixes that are taken for a format even after a name, which may itself contain a dot.
+const FORMAT_SUFFIXES: [&str; 16] = [
+    "api", "atom", "csv", "htm", "html", "js", "json", "jsonl", "jsonp", "ndjson", "pdf", "rss",
+    "txt", "xml", "yaml", "yml",
+];
+const UUID_LENGTH: usize = 36;
+
 /// A path's variants, each percent-decoded, in lower case, and without empty segments.
 #[derive(Debug, PartialEq)]
 pub struct NormalizedPath {
@@ -35,9 +42,7 @@ impl NormalizedPath {
             let join =
                 |stem: &str| [directory, "/", stem].concat().trim_end_matches('/').to_owned();
             match last_segment.rsplit_once('.') {
-                Some((stem, suffix)) if suffix.starts_with(char::is_alphabetic) => {
-                    lenient.push(join(stem));
-                }
+                Some((stem, suffix)) if is_format_suffix(stem, suffix) => lenient.push(join(stem)),
                 Some((stem, _)) => unusual.push(join(stem)),
                 None => {}
             }
@@ -55,6 +60,16 @@ impl NormalizedPath {
     pub(super) fn all_variants(&self) -> &[String] {
         if self.lenient.is_empty() { &self.literal } else { &self.lenient }
     }
+}
+
+/// Whether `stem.suffix` names the same thing as `stem`: `7.json` and `7.foo` do, `john.doe` does not.
+fn is_format_suffix(stem: &str, suffix: &str) -> bool {
+    let is_number = stem.bytes().all(|byte| byte.is_ascii_digit());
+    let is_uuid = stem.len() == UUID_LENGTH
+        && stem.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
+    let is_word =
+        suffix.starts_with(char::is_alphabetic) && suffix.chars().all(char::is_alphanumeric);
+    FORMAT_SUFFIXES.contains(&suffix) || ((is_number || is_uuid) && is_word)
 }
 
 /// Returns the variant in which `%2F` ends a segment, then the one in which it does not, if that

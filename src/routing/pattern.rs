@@ -47,6 +47,11 @@ impl RoutePattern {
         Ok(Self { text: text.into(), methods, segments: parse_segments(path)? })
     }
 
+    /// Makes a route of GET match HEAD too.
+    pub fn add_implied_head(&mut self) {
+        self.methods = self.methods.with_implied_head();
+    }
+
     /// For a route that restricts: matches each method and path that the origin may route it as.
     pub fn matches(&self, target: &RouteTarget) -> bool {
         self.find_matching_path(target).is_some()

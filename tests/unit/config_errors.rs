@@ -105,3 +105,23 @@ fn an_invalid_origin_url_is_rejected_without_being_quoted() {
         assert!(error.field_path == "ORIGIN_URL" && !error.problem.contains("secret"), "{url}");
     }
 }
+
+#[test]
+fn check_rejects_what_a_deployed_worker_still_accepts() {
+    let create_rule = |per| json!({ "requests": 1, "per": per });
+    let two_cases =
+        json!({ "Search": create_rule(json!("key")), "search": create_rule(json!("key")) });
+    for (pointer, value, field_path, expected_text) in [
+        ("/limits/jurisdiction", json!("uk"), "jurisdiction", "one of eu, us, fedramp"),
+        ("/limits/rules/a", create_rule(json!([])), "rules.a.per", "is empty"),
+        ("/limits/rules", two_cases, "rules.search", "from \"Search\" only in letter case"),
+        ("/limits/rules/Courier", create_rule(json!("key")), "rules.Courier", "letter case"),
+        ("/limits/rules/Month", create_rule(json!("key")), "rules.Month", "letter case"),
+    ] {
+        let error = parse_edited_config(&[(pointer, value)]).unwrap().policy.lint_error.unwrap();
+        assert_eq!(error.field_path, format!("POLICY.limits.{field_path}"));
+        assert!(error.problem.contains(expected_text), "{error}");
+    }
+    let valid = parse_edited_config(&[("/limits/jurisdiction", json!("fedramp-high"))]).unwrap();
+    assert_eq!(valid.policy.lint_error, None);
+}

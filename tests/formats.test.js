@@ -59,6 +59,21 @@ test("counts, overrides, slots and records of version 1 open whole", async (t) =
   assert.equal(app.seen.length, 0);
 });
 
+test("under a billing day, the month of version 1 ends on that day, whenever it is first opened", async (t) => {
+  for (const daysBefore of [[10], []]) {
+    const [environment, app] = await createEnvironmentWithState(t, STATE);
+    await environment.redeploy(({ identity }) => Object.assign(identity, { billing_day: "day" }));
+    app.setIdentity({ ...environment.origin.identities.get(app.token), day: 15 });
+    const readMonthAfterRequest = async (day) => {
+      await environment.setClock(Date.UTC(2040, 0, day, 1));
+      await app.get();
+      return (await environment.sendAdmin("GET", "/stores/42/usage")).json.month.used;
+    };
+    for (const day of daysBefore) assert.equal(await readMonthAfterRequest(day), 3);
+    assert.equal(await readMonthAfterRequest(15), 1);
+  }
+});
+
 test("state of a later version is rejected, and neither read nor overwritten", async (t) => {
   for (const [object, state] of Object.entries(STATE)) {
     const later = state.replace(/^01/, "03");

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Meter, RecentCount, Window};
 use crate::{
     http::RequestId,
-    time::{DAY, Duration, Timestamp, to_millis},
+    time::{DAY, Duration, MILLISECOND, Timestamp, to_millis},
 };
 
 /// A usage total outlives its month by more than a month, so that a changed billing day finds it.
@@ -161,7 +161,7 @@ impl Counter {
 impl WindowCounter {
     /// A count whose window length is unknown. The next check adopts it.
     pub fn from_count(count: u64, ends_at: Timestamp, lowest_limit: Option<u64>) -> Self {
-        let last_request_at = ends_at - Duration::from_millis(1);
+        let last_request_at = ends_at - MILLISECOND;
         Self {
             count,
             ends_at,
@@ -172,12 +172,19 @@ impl WindowCounter {
         }
     }
 
+    /// For a count that is known to have no request from `instant` on.
+    pub fn with_requests_before(self, instant: Timestamp) -> Self {
+        Self { last_request_at: self.last_request_at.min(instant - MILLISECOND), ..self }
+    }
+
     /// A window never moves back, so a clock that steps back cannot reopen a spent one. If the
     /// policy's window has changed, the count carries over if its last request is in the new one.
     fn advance(&mut self, window: Window, now: Timestamp) {
         if self.window == Some(window) && now < self.ends_at {
             return;
         }
+        // A migrated count's last request is an upper bound, which may lie past its window's end.
+        *self = self.with_requests_before(self.ends_at);
         let bounds = window.get_bounds(now);
         let overlaps = bounds.start <= self.last_request_at;
         self.set_used(if overlaps { self.used() } else { 0 });

@@ -126,10 +126,12 @@ fn migrate_counters(counts: &StoreCounts, state: &mut StoreState) {
     let get_key =
         |rule: &str, meter| Check::new(rule.into(), meter, Stage::Store).get_counter_key(in_month);
     let (window_end, month_end) = (counts.window_ends_at, counts.month_ends_at);
+    let month = WindowCounter::from_count(counts.month_used, month_end, counts.plan_quota);
     let budgets = [
         ("ceiling", WindowCounter::from_count(counts.ceiling_used, window_end, None)),
         ("store", WindowCounter::from_count(counts.store_used, window_end, counts.plan_requests)),
-        ("month", WindowCounter::from_count(counts.month_used, month_end, counts.plan_quota)),
+        // Under a billing day, a new month may have begun since the last request.
+        ("month", month.with_requests_before(window_end)),
     ];
     let groups = (counts.groups_used.iter())
         .map(|(group, used)| (group.as_str(), WindowCounter::from_count(*used, window_end, None)));

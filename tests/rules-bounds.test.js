@@ -3,6 +3,7 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 import { countStatuses, runPooled } from "./support/client.js";
 import { assertRejection, createEnvironment, MINUTE, SECOND } from "./support/environment.js";
+import { respondWith } from "./support/origin.js";
 import { collectStatuses, createRuleCaller, replacePolicy } from "./support/rules.js";
 
 /** The varints that precede a window counter's count: three tags, its window's length and three timestamps. */
@@ -20,6 +21,25 @@ async function increaseStoredCount(environment, object, counterKey, increment) {
   await environment.callObject(object, "setState", updated.toString("hex"));
   await environment.callObject(object, "restart");
 }
+
+test("a shadow rule creates no counter past 10,000 values either, and rejects nothing", async (t) => {
+  const rules = { model: { per: "header.X-Model", requests: 100, cost_header: "X-Cost" } };
+  const environment = await createEnvironment(t, { policy: replacePolicy({ rules, shadow: true }) });
+  const [caller, origin] = [createRuleCaller(environment, { key_id: "a" }), respondWith(200, "", { "x-cost": 3 })];
+  const sendValue = (value) => caller.get("/chat", { headers: { "x-model": value }, origin });
+  await sendValue("first");
+  await increaseStoredCount(environment, caller.storeObject, "partitions:model:key/a", 9990);
+  const responses = await runPooled(30, 1, sendValue);
+  assert.deepEqual(countStatuses(responses), { 200: 30 });
+  assert.equal(responses.filter(({ headers }) => headers["x-ratelimit-shadow"] === "model").length, 21);
+  const { state } = await environment.callObject(caller.storeObject, "inspect");
+  assert.equal(
+    Buffer.from(state, "hex")
+      .toString("latin1")
+      .match(/window:model:/g).length,
+    10,
+  );
+});
 
 test("after 10,000 new values in a window, only that caller's new values are rejected", async (t) => {
   const project = { routes: ["GET /projects/{id}"], per: "path.id", requests: 2 };

@@ -76,6 +76,11 @@ impl CheckedCounter {
         })
     }
 
+    /// Whether an admitted request may have created no counter, which its cost must not do either.
+    pub fn may_be_over_partition_bound(&self) -> bool {
+        self.check.is_shadow && self.check.is_caller_partitioned && self.is_new
+    }
+
     /// The most that can be in use. An override that raises a token bucket's rate raises its
     /// capacity in proportion, so that it applies to an empty bucket immediately.
     pub fn capacity(&self) -> Option<u64> {

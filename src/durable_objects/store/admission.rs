@@ -217,6 +217,9 @@ pub fn report_costs<R: ObjectRuntime>(
             let is_usage = matches!(check.meter, Meter::Usage(_));
             let at = if is_usage { admitted_at } else { store.now };
             let mut checked = store.load_counter(check, &caller, at)?;
+            if checked.may_be_over_partition_bound() {
+                continue;
+            }
             checked.counter.replace_cost(checked.check.cost, actual_cost, admitted_at);
             store.put_counter(checked);
         }

@@ -26,7 +26,7 @@ pub use lease::{
     LEASE_DURATION, LEASE_RETURN_TIMEOUT, Lease, LeaseReport, LeasedCounter, MIN_LEASE_SIZE,
     count_grant, get_max_grant,
 };
-pub use overrides::{BLOCKED_FIELD, OverrideLayer, OverrideValue, Overrides};
+pub use overrides::{BLOCKED_FIELD, MAX_LAYERS, OverrideLayer, OverrideValue, Overrides};
 pub use recent_count::RecentCount;
 pub use rule::{Dimension, PlanLimits, Rule, RuleInput, RuleSource};
 pub use window::Window;

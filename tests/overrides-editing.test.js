@@ -98,14 +98,23 @@ test("a change replaces those that would expire before it", async () => {
   assert.deepEqual(await admin.read(limitsPath), NONE);
 });
 
-test("a permanent value outlasts any number of temporary ones", async () => {
+test("seven temporary values nest on a permanent one and each returns, and an eighth gets 400", async () => {
   const { limitsPath } = createCaller();
   await admin.patch(limitsPath, { requests_per_minute: 5 });
-  for (let minutes = 12; minutes > 0; minutes--) {
-    await admin.patch(limitsPath, { requests_per_minute: 100 + minutes, expires_at: formatExpiry(minutes * MINUTE) });
+  const buildChange = (minutes) => ({ requests_per_minute: 100 + minutes, expires_at: formatExpiry(minutes * MINUTE) });
+  for (let minutes = 8; minutes > 1; minutes--) await admin.patch(limitsPath, buildChange(minutes));
+  for (const method of ["PATCH", "PUT"]) {
+    assertRejection(
+      await environment.sendAdmin(method, limitsPath, buildChange(1)),
+      400,
+      "bad_request",
+      /hold 8 values/,
+    );
   }
-  await environment.advance(12 * MINUTE);
-  assert.equal((await admin.read(limitsPath)).requests_per_minute, 5);
+  for (const expected of [102, 102, 103, 104, 105, 106, 107, 108, 5]) {
+    assert.equal((await admin.read(limitsPath)).requests_per_minute, expected);
+    await environment.advance(MINUTE);
+  }
 });
 
 test("when a PUT expires, all that it replaced returns", async () => {

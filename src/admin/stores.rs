@@ -81,7 +81,7 @@ async fn handle_limits<R: WorkerRuntime>(
     let object = ObjectAddress::for_store(&subject.store_id, &context.limits.placement);
     let request = build_inspection(context, &subject, view.get_checks(), edit);
     let snapshot = rpc::call(context.runtime, &object, &request).await?;
-    let snapshot = snapshot.ok_or(Rejection::PreconditionFailed)?;
+    let snapshot = snapshot.map_err(Rejection::from)?;
     if has_edit {
         context.gateway.clear_cached_rejections();
         // The edit stands even if the install's cached rejection has to expire by itself.

@@ -8,7 +8,8 @@ use crate::{
     http::RequestId,
     idempotency::{RecordId, RecordKey},
     identity::{CallerName, Id},
-    rate_limit::{Activity, Check, OverrideValue, Overrides},
+    rate_limit::{Activity, Check, MAX_LAYERS, OverrideValue, Overrides},
+    rejection::Rejection,
     storage::{
         AuditEntry, AuditedChange, EditAuthor, OverridesEntry, Page, PageRequest, StoreMonth,
         StoreSummary, StoreUsage,
@@ -18,7 +19,7 @@ use crate::{
 
 // The Store object.
 rpc_methods! {
-    InspectStore as "Inspect" -> Option<StoreSnapshot>;
+    InspectStore as "Inspect" -> InspectResponse;
     PrepareAudit as "PrepareAudit" -> ();
     ListCallers as "ListCallers" -> Vec<CallerName>;
 }
@@ -41,8 +42,7 @@ rpc_methods! {
     ListAudit as "ListAudit" -> Page<(Id, AuditEntry)>;
 }
 
-/// Applies `edit` to the store, or to `caller`, and then reads the counters of `checks`. The
-/// response is `None` if the edit's precondition fails.
+/// Applies `edit` to the store, or to `caller`, and then reads the counters of `checks`.
 #[derive(Serialize, Deserialize)]
 pub struct InspectStore {
     pub caller: Option<CallerName>,
@@ -52,6 +52,27 @@ pub struct InspectStore {
     pub has_caller_limits: bool,
     pub edit: Option<(StoreEdit, EditAuthor)>,
     pub placement: Placement,
+}
+
+pub type InspectResponse = Result<StoreSnapshot, EditRejection>;
+
+/// Why an edit changed nothing.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum EditRejection {
+    PreconditionFailed,
+    TooManyLayers,
+}
+
+impl From<EditRejection> for Rejection {
+    fn from(rejection: EditRejection) -> Self {
+        match rejection {
+            EditRejection::PreconditionFailed => Self::PreconditionFailed,
+            EditRejection::TooManyLayers => Self::BadRequest(format!(
+                "A limit or a block can hold {MAX_LAYERS} values that each return when the one \
+                 after it expires. Give this change a later expires_at, or none"
+            )),
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]

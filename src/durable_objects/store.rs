@@ -12,7 +12,7 @@ use std::{cell::RefCell, rc::Rc};
 use self::transaction::{LoadedState, Transaction};
 use super::{
     address::StoreRole,
-    admin_messages::{InspectStore, ListCallers, PrepareAudit, StoreEdit, StoreSnapshot},
+    admin_messages::{InspectResponse, InspectStore, ListCallers, PrepareAudit, StoreEdit},
     directory,
     messages::{
         Flush, ImportInstall, LeaseRequest, LimitRequest, LimitResponse, Ping, ReleaseSlots,
@@ -130,7 +130,7 @@ impl<R: ObjectRuntime> Store<R> {
 
     /// An edit waits until no permit that was granted before it can still be used. A read waits for
     /// nothing, since it may be a caller's.
-    async fn inspect(&self, request: InspectStore) -> Result<Option<StoreSnapshot>> {
+    async fn inspect(&self, request: InspectStore) -> Result<InspectResponse> {
         // An entry for a change that has already been made must be logged even above the capacity.
         if request.edit.as_ref().is_some_and(|(edit, _)| !matches!(edit, StoreEdit::Audit(_))) {
             self.ensure_audit_capacity().await?;
@@ -141,7 +141,7 @@ impl<R: ObjectRuntime> Store<R> {
         let has_edit = request.edit.is_some();
         let snapshot = self.run_transaction(|store| admin::inspect_store(store, request))?;
         // The operator's next call should find this edit in the directory.
-        if has_edit && snapshot.is_some() {
+        if has_edit && snapshot.is_ok() {
             Box::pin(self.publish()).await;
         }
         Ok(snapshot)

@@ -10,8 +10,8 @@ use sha2::{Digest, Sha256};
 use super::{Check, Window};
 use crate::{collections::CollectByInsertion, identity::Id, time::Timestamp};
 
-/// The most layers of one field. Beyond that, the oldest temporary one is dropped.
-const MAX_LAYERS: usize = 8;
+/// The most layers of one field, which bounds the row of state.
+pub const MAX_LAYERS: usize = 8;
 
 /// The field that blocks a caller. No rule can have this name.
 pub const BLOCKED_FIELD: &str = "(blocked)";
@@ -76,11 +76,12 @@ impl Overrides {
     pub fn set(&mut self, field: &str, layer: OverrideLayer, now: Timestamp) {
         let layers = self.fields.entry(field.to_owned()).or_default();
         layers.retain(|older| older.expires_at > layer.expires_at);
-        if layers.len() == MAX_LAYERS {
-            layers.remove(1);
-        }
         layers.push(layer);
         self.prune(now);
+    }
+
+    pub fn has_too_many_layers(&self) -> bool {
+        self.fields.values().any(|layers| layers.len() > MAX_LAYERS)
     }
 
     /// Each field that has a value now, with the layer that gives it.

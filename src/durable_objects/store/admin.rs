@@ -4,7 +4,8 @@ use super::{publisher, transaction::Transaction};
 use crate::{
     durable_objects::{
         admin_messages::{
-            CounterSnapshot, InspectStore, ListCallers, OverridesChange, StoreEdit, StoreSnapshot,
+            CounterSnapshot, EditRejection, InspectResponse, InspectStore, ListCallers,
+            OverridesChange, StoreEdit, StoreSnapshot,
         },
         messages::ImportInstall,
     },
@@ -12,25 +13,26 @@ use crate::{
     identity::CallerName,
     platform::ObjectRuntime,
     rate_limit::{
-        BLOCKED_FIELD, Check, Counter, Meter, OverrideLayer, Rule, Stage, Window, WindowCounter,
+        BLOCKED_FIELD, Check, Counter, Meter, OverrideLayer, Overrides, Rule, Stage, Window,
+        WindowCounter,
     },
     storage::{AuditEntry, AuditedChange, CallerState, EditAuthor, MigratedInstall},
-    time::DAY,
+    time::{DAY, Timestamp},
 };
 
 pub fn inspect_store<R: ObjectRuntime>(
     store: &mut Transaction<R>,
     request: InspectStore,
-) -> Result<Option<StoreSnapshot>> {
+) -> Result<InspectResponse> {
     let InspectStore { caller: caller_name, checks, has_caller_limits, edit, placement } = request;
     store.state.outbox.placement = placement;
     if edit.is_none() && publisher::has_overdue_entries(&store.state.outbox, store.now) {
         store.commit()?;
     }
     if let Some((edit, author)) = edit
-        && !apply_edit(store, caller_name.as_ref(), edit, author)?
+        && let Err(rejection) = apply_edit(store, caller_name.as_ref(), edit, author)?
     {
-        return Ok(None);
+        return Ok(Err(rejection));
     }
     let (caller, now) = (store.load_caller(caller_name.as_ref())?, store.now);
     let mut counters = Vec::new();
@@ -49,7 +51,7 @@ pub fn inspect_store<R: ObjectRuntime>(
         }
         None => activity.last_seen_at.is_some(),
     };
-    Ok(Some(StoreSnapshot {
+    Ok(Ok(StoreSnapshot {
         now,
         counters,
         overrides: store.load_overrides(caller_name.as_ref())?,
@@ -75,21 +77,20 @@ fn apply_recent_limit<R: ObjectRuntime>(store: &Transaction<R>, mut check: Check
     Ok(check)
 }
 
-/// Returns false, and changes nothing, if the edit's precondition fails.
 fn apply_edit<R: ObjectRuntime>(
     store: &mut Transaction<R>,
     caller_name: Option<&CallerName>,
     edit: StoreEdit,
     author: EditAuthor,
-) -> Result<bool> {
+) -> Result<Result<(), EditRejection>> {
     let caller = store.load_caller(caller_name)?;
     let change = match edit {
         StoreEdit::ChangeOverrides(change) => {
-            let entity_tag = store.load_overrides(caller_name)?.get_entity_tag(store.now);
-            if change.if_match.as_ref().is_some_and(|tags| !tags.contains(&entity_tag)) {
-                return Ok(false);
+            let old = store.load_overrides(caller_name)?;
+            match build_overrides(&old, change, &author, store.now) {
+                Ok(new) => replace_overrides(store, caller_name, caller, &old, new),
+                Err(rejection) => return Ok(Err(rejection)),
             }
-            change_overrides(store, caller_name, change, &author)?
         }
         StoreEdit::ResetCounters(checks) => reset_counters(store, &caller, checks)?,
         StoreEdit::SetUsed { checks, used } => set_used(store, &caller, checks, used)?,
@@ -98,37 +99,43 @@ fn apply_edit<R: ObjectRuntime>(
     let entry = AuditEntry { at: store.now, author, caller: caller_name.cloned(), change };
     store.state.outbox.audit_entries.push(entry);
     store.commit_exact()?;
-    Ok(true)
+    Ok(Ok(()))
 }
 
-fn change_overrides<R: ObjectRuntime>(
-    store: &mut Transaction<R>,
-    caller_name: Option<&CallerName>,
-    OverridesChange { values, is_replacement, expires_at, .. }: OverridesChange,
+fn build_overrides(
+    old: &Overrides,
+    OverridesChange { values, is_replacement, expires_at, if_match }: OverridesChange,
     author: &EditAuthor,
-) -> Result<AuditedChange> {
-    let old = store.load_overrides(caller_name)?;
+    now: Timestamp,
+) -> Result<Overrides, EditRejection> {
+    if if_match.is_some_and(|tags| !tags.contains(&old.get_entity_tag(now))) {
+        return Err(EditRejection::PreconditionFailed);
+    }
     let cleared = old.fields.keys().filter(|field| is_replacement && *field != BLOCKED_FIELD);
     let mut new = old.clone();
     for (field, value) in cleared.map(|field| (field.clone(), None)).chain(values) {
-        new.set(
-            &field,
-            OverrideLayer { value, expires_at, reason: author.reason.clone() },
-            store.now,
-        );
+        new.set(&field, OverrideLayer { value, expires_at, reason: author.reason.clone() }, now);
     }
-    match caller_name {
-        Some(name) => {
-            let caller = CallerState { overrides: new.clone(), ..store.load_caller(caller_name)? };
-            store.put_caller(name, caller);
-        }
-        None => store.state.overrides = new.clone(),
-    }
-    store.state.outbox.add_changed_overrides(caller_name);
-    Ok(AuditedChange::Overrides {
+    if new.has_too_many_layers() { Err(EditRejection::TooManyLayers) } else { Ok(new) }
+}
+
+fn replace_overrides<R: ObjectRuntime>(
+    store: &mut Transaction<R>,
+    caller_name: Option<&CallerName>,
+    caller: CallerState,
+    old: &Overrides,
+    new: Overrides,
+) -> AuditedChange {
+    let change = AuditedChange::Overrides {
         old: old.get_current(store.now),
         new: new.get_current(store.now),
-    })
+    };
+    match caller_name {
+        Some(name) => store.put_caller(name, CallerState { overrides: new, ..caller }),
+        None => store.state.overrides = new,
+    }
+    store.state.outbox.add_changed_overrides(caller_name);
+    change
 }
 
 fn reset_counters<R: ObjectRuntime>(

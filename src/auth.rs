@@ -1,11 +1,13 @@
 //! Identifies callers: from the isolate's cache, else the location's, else an identity source.
 
 mod callback;
+mod claims;
 mod identity_cache;
 mod ip_limiter;
 mod jwks;
 mod jwt;
 mod origin_lookup;
+mod per_token;
 mod shared_cache;
 mod single_flight;
 mod source;
@@ -14,6 +16,7 @@ mod token;
 use std::{cell::RefCell, rc::Rc};
 
 pub use ip_limiter::parse_network;
+pub use jwks::KeySetLocation;
 pub use origin_lookup::build_lookup_request;
 pub use token::{Token, parse_bearer_token};
 

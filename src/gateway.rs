@@ -146,6 +146,7 @@ impl Gateway {
                     .await?;
                 Ok(replay::build_replay(context, replay, &memory)?)
             }
+            (Admission::Withheld { status }, _) => Ok(replay::build_withheld(context, status)),
             (Admission::Claimed(claim), Some(upload)) => {
                 // The record for which an IP rule was waived has expired since.
                 if let Some(rejection) = waived {

@@ -10,6 +10,9 @@ pub use http::{Method, StatusCode};
 pub use json::{FieldPath, JsonDocument};
 use serde::{Deserialize, Serialize};
 
+/// For the gateway's own requests. Common firewalls reject one that has none.
+pub const USER_AGENT: &str = concat!("bawaba/", env!("CARGO_PKG_VERSION"));
+
 /// Identifies a request in `X-Request-Id`, and as the owner of its claim and slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RequestId(pub u64);

@@ -38,6 +38,16 @@ impl Id {
         Self(format!("{prefix}_{}", hex::encode(truncated)).into())
     }
 
+    pub fn from_token_hash(hash: &[u8; 32]) -> Self {
+        Self::from_hash("token", hash)
+    }
+
+    /// Whether it has the form of [`Self::from_token_hash`].
+    pub fn is_token_hash(&self) -> bool {
+        let hash = self.0.strip_prefix("token_");
+        hash.is_some_and(|hash| hex::decode_to_slice(hash, &mut [0; 16]).is_ok())
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -61,6 +71,9 @@ pub struct Identity {
     pub billing_day: u8,
     /// The values of rules' `requests_field`s, by field path. `None` means unlimited.
     pub negotiated_limits: BTreeMap<String, Option<u64>>,
+    /// Set if tokens with one `key_id` can differ in what they may do, as JWTs can.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub permissions_hash: Option<Id>,
 }
 
 /// Where an identity's fields are in a JSON document.
@@ -88,6 +101,7 @@ impl Identity {
             plan: None,
             billing_day: 1,
             negotiated_limits: BTreeMap::new(),
+            permissions_hash: None,
         }
     }
 
@@ -106,7 +120,9 @@ impl Identity {
         };
         let install_marker = fields.install.as_ref().or(fields.install_id.as_ref());
         let is_install = install_marker.is_some_and(|path| document.contains(path));
-        let user_path = fields.user_id.as_ref().filter(|path| document.contains(path));
+        let user_path = fields.user_id.as_ref().filter(|path| {
+            document.contains(path) && document.get(path).is_none_or(|value| value != "")
+        });
         let billing_day = fields.billing_day.as_ref().and_then(|path| get_text(path)?.parse().ok());
         let negotiated_limits = fields.negotiated_limits.iter().filter_map(|path| {
             let text = get_text(path)?;
@@ -126,6 +142,7 @@ impl Identity {
             plan: fields.plan.as_ref().and_then(get_text),
             billing_day: billing_day.filter(|day| (1..=31).contains(day)).unwrap_or(1),
             negotiated_limits: negotiated_limits.collect_by_insertion(),
+            permissions_hash: None,
         })
     }
 

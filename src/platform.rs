@@ -100,7 +100,7 @@ pub trait WorkerRuntime: Runtime {
     fn call_identify(&self) -> impl Future<Output = Result<IdentifyResult<Self>>> {
         async { Err(ErrorKind::Lookup.with_message("the runtime has no identify function")) }
     }
-    /// Sends a GET to a public URL, never through the origin's service binding.
+    /// Sends a GET to a public URL, never through the origin's service binding. It follows redirects.
     fn fetch_public(&self, url: &str) -> impl Future<Output = Result<Response<Self>>>;
     /// `algorithm` and `jwk` are as WebCrypto takes them. It fails if the key is unusable.
     fn verify_signature(

@@ -17,6 +17,7 @@ import {
   MINUTE,
   SECOND,
 } from "./support/environment.js";
+import { assertMatchesOpenApi } from "./support/openapi.js";
 import { respondWith } from "./support/origin.js";
 
 const [ISSUER, AUDIENCE] = ["https://auth.example.com/", "api"];
@@ -301,6 +302,106 @@ test("a retry after a token refresh replays, but not for another subject, client
   for (const claims of [{ scope: "read" }, { sub: "bob" }, { client_id: "cli" }, { org_id: "other" }]) {
     const response = await postOrder(claims);
     assert.deepEqual([response.status, isReplay(response)], [201, false], JSON.stringify(claims));
+  }
+});
+
+/** Writes with a token that has `firstClaims`, and repeats the write with one that has `repeatClaims`. */
+async function repeatWrite(firstClaims, repeatClaims, environment = shared) {
+  const org_id = `org-${++serial}`;
+  const create = (claims) => createJwtCaller({ environment, claims: { org_id, ...claims } });
+  const [first, second] = [await create(firstClaims), await create(repeatClaims)];
+  const origin = respondWith(201, "confidential", { location: "/confidential" });
+  assert.equal((await first.postOrder("k", { origin })).status, 201);
+  return { repeat: await second.postOrder("k"), first, second };
+}
+
+test("a repeat under other roles, groups or permissions neither replays nor runs", async () => {
+  for (const buildPermissions of [
+    (values) => ({ permissions: values }),
+    (values) => ({ roles: values }),
+    (values) => ({ role: values[0] }),
+    (values) => ({ groups: values }),
+    (values) => ({ "cognito:groups": values }),
+    (values) => ({ "https://example.com/roles": values }),
+    (values) => ({ realm_access: { roles: values } }),
+    (values) => ({ resource_access: { api: { roles: values } } }),
+    (values) => ({ app_metadata: { userRole: values[0] } }),
+    (values) => ({ o: { id: "org", rol: values[0] } }),
+    (values) => ({ wids: values }),
+    (values) => ({ admin_access: values.length > 0 }),
+    (values) => ({ memberships: [{ org: values[0], role: "owner" }] }),
+    (values) => ({ permissions: values, undecodable: "\ud83d" }),
+  ]) {
+    const { repeat, first, second } = await repeatWrite(buildPermissions(["admin"]), buildPermissions([]));
+    assertRejection(repeat, 500, "response_unavailable", /status 201.*other roles or permissions/);
+    assert.deepEqual([repeat.headers["idempotency-body"], isReplay(repeat), second.seen.length], ["omitted", true, 0]);
+    assert.doesNotMatch(repeat.text + repeat.rawHeaders, /confidential/);
+    assert.equal((await first.postOrder("k")).text, "confidential");
+  }
+});
+
+test("a repeat replays if its permissions differ only in order, or in an empty list", async () => {
+  const { repeat } = await repeatWrite({ roles: ["a", "b"], groups: [], sid: 1 }, { roles: ["b", "a"], sid: 2 });
+  assert.equal(repeat.text, "confidential");
+});
+
+test("under a key_id claim and null_data too, a narrower scope gets response_unavailable", async (t) => {
+  const { policy, ...options } = buildOptions({ jwt: { key_id: "sub" } });
+  const environment = await createEnvironment(t, {
+    ...options,
+    policy: (base) => Object.assign(policy(base).idempotency, { omitted_body: "null_data" }),
+  });
+  const { repeat } = await repeatWrite({ scope: "read write" }, { scope: "read" }, environment);
+  assertRejection(repeat, 500, "response_unavailable");
+});
+
+test("an empty subject is absent, so service tokens of Cloudflare Access share no record", async () => {
+  for (const [firstName, secondName, isReplayExpected] of [
+    ["a.access", "b.access", false],
+    ["a.access", "a.access", true],
+    [undefined, undefined, false],
+  ]) {
+    const { repeat } = await repeatWrite({ sub: "", common_name: firstName }, { sub: "", common_name: secondName });
+    assert.deepEqual([repeat.status, isReplay(repeat)], [201, isReplayExpected]);
+  }
+});
+
+test("the key set is fetched with a User-Agent, and the health check fetches it too", async () => {
+  const readHealth = async () => {
+    const response = await shared.sendAdmin("GET", "/health");
+    assertMatchesOpenApi("GET", "/health", undefined, response);
+    return [response.status, response.json.keys.problem];
+  };
+  assert.deepEqual(await readHealth(), [200, null]);
+  assert.match(jwks.requests[0]["user-agent"], /^bawaba\/\d/);
+  jwks.keys = [];
+  assert.deepEqual(await readHealth(), [503, "the JWKS has no key"]);
+  jwks.handler = respondWith(403);
+  assert.deepEqual(await readHealth(), [503, "the JWKS could not be fetched: status 403"]);
+});
+
+test("a key set at the gateway's or the origin's host is fetched from the origin, else from its URL", async (t) => {
+  const script = `export default { fetch: ({ url }, { KEYS }) =>
+    url.endsWith("/base/v1/jwks.json") ? Response.json(KEYS) : new Response("", { status: url.endsWith("orders") ? 200 : 404 }) };`;
+  const bindings = { KEYS: { keys: jwks.keys } };
+  const publicHost = `127.0.0.1:${server.address().port}`;
+  for (const [jwks_url, host, expectedPublicFetches] of [
+    ["https://api.test/api/jwks.json", "api.test", 0],
+    ["https://origin.test/base/v1/jwks.json", "api.test", 0],
+    [`http://${publicHost}/jwks.json`, publicHost, 1],
+  ]) {
+    const { policy, ...options } = buildOptions({
+      jwt: { jwks_url },
+      vars: { ORIGIN_URL: "https://origin.test/base" },
+    });
+    const environment = await createEnvironment(t, {
+      ...options,
+      policy: (base) => Object.assign(policy(base), { origin_prefix: "/v1", addresses: [{ prefix: "/api" }] }),
+      worker: { serviceBindings: { ORIGIN: "api" } },
+      workers: [{ name: "api", modules: true, script, bindings, compatibilityDate: "2026-12-01" }],
+    });
+    const response = await (await createJwtCaller({ environment })).get("/api/orders", { headers: { host } });
+    assert.deepEqual([response.status, jwks.requests.length], [200, expectedPublicFetches], jwks_url);
   }
 });
 

@@ -1,5 +1,6 @@
 // `identity.per_token`: each token is its own store, and only the origin validates it.
 import assert from "node:assert/strict";
+import { createHash } from "node:crypto";
 import { test } from "node:test";
 import { STARTER } from "./helpers/scenarios.js";
 import { countStatuses, runPooled } from "./support/client.js";
@@ -31,6 +32,16 @@ test("each token is its own store, named by a hash, and none is looked up", asyn
   assert.match(storeId, /^token_[0-9a-f]{32}$/);
   assert.notEqual(storeId, otherStoreId);
   assert.deepEqual(environment.origin.lookups, []);
+});
+
+test("a token has one budget, one ID and one set of records under every scheme", async () => {
+  const caller = environment.createCaller();
+  const authorizations = ["Bearer ", "Token ", "A ", "", "bearer  ", "B "].map((scheme) => scheme + caller.token);
+  const send = (index) => caller.postOrder("k", { headers: { authorization: authorizations[index] } });
+  const responses = await runPooled(6, 1, send);
+  assert.deepEqual([countStatuses(responses), responses.filter(isReplay).length], [{ 201: 5, 429: 1 }, 4]);
+  const hash = createHash("sha256").update(`bearer ${caller.token}`).digest("hex");
+  assert.equal(caller.seen[0].headers["x-gateway-store"], `token_${hash.slice(0, 32)}`);
 });
 
 test("a request without a token gets 401", async () => {

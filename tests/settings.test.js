@@ -37,6 +37,12 @@ test("ORIGIN_URL may carry a path, and ORIGIN_SECRET goes on every call to it", 
   );
 });
 
+test("the lookup has a User-Agent, without which common firewalls reject it", async (t) => {
+  const app = (await createEnvironment(t)).createInstall();
+  await app.get();
+  assert.match(app.lookups[0].headers["user-agent"], /^bawaba\/\d/);
+});
+
 test("with ADMIN_TOKEN unset or empty, all of /_gateway/ responds 404", async (t) => {
   for (const ADMIN_TOKEN of [undefined, "", " "]) {
     const environment = await createEnvironment(t, { vars: { ADMIN_TOKEN } });

@@ -1,11 +1,11 @@
-//! Whether the policy, the objects and the origin work. It counts and stores nothing.
+//! Whether the policy, the objects, the origin and the key set work. It counts and stores nothing.
 
-use futures_util::future::join3;
+use futures_util::future::join4;
 use serde::Serialize;
 
 use super::{AdminRequest, to_json_response};
 use crate::{
-    auth::build_lookup_request,
+    auth::{KeySetLocation, build_lookup_request},
     config::{Config, Placement},
     durable_objects::{messages::Ping, rpc},
     error::{Error, ErrorKind, Result},
@@ -19,6 +19,8 @@ struct HealthReport {
     policy: ComponentHealth,
     objects: ComponentHealth,
     origin: ComponentHealth,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    keys: Option<ComponentHealth>,
     /// They do not make the gateway unhealthy.
     warnings: Vec<String>,
 }
@@ -53,11 +55,16 @@ pub async fn check_health<R: WorkerRuntime>(
             Err(_) => Err(ErrorKind::Config.with_message("not checked until the policy is valid")),
         }
     };
-    let (install, store, origin) =
-        join3(ping(ObjectClass::Install), ping(ObjectClass::Store), check_origin).await;
+    let (install, store, origin, keys) = join4(
+        ping(ObjectClass::Install),
+        ping(ObjectClass::Store),
+        check_origin,
+        check_keys(request),
+    )
+    .await;
     let [policy, objects, origin] =
         [config.map(drop), install.and(store), origin].map(ComponentHealth::from);
-    let ok = policy.ok && objects.ok && origin.ok;
+    let ok = policy.ok && objects.ok && origin.ok && keys.as_ref().is_none_or(|keys| keys.ok);
     let status = if ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     Response {
         status,
@@ -66,9 +73,19 @@ pub async fn check_health<R: WorkerRuntime>(
             policy,
             objects,
             origin,
+            keys,
             warnings: warnings.to_vec(),
         })
     }
+}
+
+/// `None` unless the policy has a key set.
+async fn check_keys<R: WorkerRuntime>(request: &AdminRequest<'_, R>) -> Option<ComponentHealth> {
+    let gateway = request.gateway.ok()?;
+    let (config, memory, client) = (&*gateway.config, &gateway.shared_memory, &request.client);
+    let location =
+        KeySetLocation { url: config.policy.identity.jwks_url()?, config, memory, client };
+    Some(location.check_keys(request.runtime).await.into())
 }
 
 /// A lookup without a token must be rejected as a caller's would be.

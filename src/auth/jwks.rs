@@ -5,11 +5,17 @@ use std::{cell::RefCell, rc::Rc};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{origin_lookup::buffer_response, single_flight::SingleFlight};
+use super::{
+    origin_lookup::{buffer_response, build_lookup_request},
+    single_flight::SingleFlight,
+};
 use crate::{
     body::MemoryAccount,
+    config::Config,
     error::{Error, ErrorKind, Result},
-    platform::WorkerRuntime,
+    forwarding::ClientInfo,
+    http::{Url, strip_path_prefix},
+    platform::{Response, WorkerRuntime},
     time::{Duration, MINUTE, SECOND, Timestamp},
 };
 
@@ -68,7 +74,8 @@ struct State {
 
 pub struct KeySetLocation<'a> {
     pub url: &'a str,
-    pub timeout: Duration,
+    pub config: &'a Config,
+    pub client: &'a ClientInfo,
     pub memory: &'a MemoryAccount,
 }
 
@@ -88,7 +95,8 @@ impl KeySetCache {
         };
         if should_fetch {
             let fetch = self.refresh(runtime, &location);
-            let result = self.fetches.run(runtime, (), location.timeout + SECOND, fetch).await;
+            let timeout = 2 * location.config.policy.timing.lookup_timeout + SECOND;
+            let result = self.fetches.run(runtime, (), timeout, fetch).await;
             let lost = || Err(ErrorKind::Lookup.with_message("a shared JWKS fetch was lost"));
             self.state.borrow_mut().last_error = result.unwrap_or_else(lost).err();
         }
@@ -105,7 +113,7 @@ impl KeySetCache {
         runtime: &impl WorkerRuntime,
         location: &KeySetLocation<'_>,
     ) -> Result<()> {
-        let result = fetch_key_set(runtime, location).await;
+        let result = location.fetch_keys(runtime).await;
         let (mut state, now) = (self.state.borrow_mut(), runtime.now());
         match result {
             Ok(keys) => {
@@ -119,7 +127,6 @@ impl KeySetCache {
                 state.refetch_at =
                     now + if state.keys.is_empty() { SECOND } else { REFETCH_INTERVAL };
                 state.refresh_at = state.refresh_at.max(now + MINUTE);
-                let error = error.context("the JWKS could not be fetched");
                 runtime.log_error(&error);
                 Err(error)
             }
@@ -127,22 +134,66 @@ impl KeySetCache {
     }
 }
 
-async fn fetch_key_set(
-    runtime: &impl WorkerRuntime,
-    location: &KeySetLocation<'_>,
-) -> Result<Rc<[Jwk]>> {
-    #[derive(Deserialize)]
-    struct KeySet {
-        keys: Vec<Value>,
+impl KeySetLocation<'_> {
+    /// Fails unless the key set can be fetched now, and has a key.
+    pub async fn check_keys(&self, runtime: &impl WorkerRuntime) -> Result<()> {
+        if self.fetch_keys(runtime).await?.is_empty() {
+            return Err(ErrorKind::Lookup.with_message("the JWKS has no key"));
+        }
+        Ok(())
     }
 
-    let fetch = runtime.fetch_public(location.url);
-    let response = buffer_response(runtime, location.memory, location.timeout, fetch).await?;
-    if !response.status.is_success() {
-        return Err(ErrorKind::Lookup.with_message(format!("status {}", response.status.as_u16())));
+    /// A fetch of the Worker's own zone skips Workers or fails, so the origin is asked first for a
+    /// key set that it may serve.
+    async fn fetch_keys(&self, runtime: &impl WorkerRuntime) -> Result<Rc<[Jwk]>> {
+        let mut origin_failure = String::new();
+        if let Some(path) = self.find_origin_path() {
+            let request = build_lookup_request(self.config, &path, self.client);
+            match self.read_keys(runtime, runtime.fetch_origin(request)).await {
+                Ok(keys) => return Ok(keys),
+                Err(error) => {
+                    origin_failure = format!(" from the origin ({error}), nor from its URL")
+                }
+            }
+        }
+        let result = self.read_keys(runtime, runtime.fetch_public(self.url)).await;
+        result.map_err(|error| {
+            error.context(&format!("the JWKS could not be fetched{origin_failure}"))
+        })
     }
-    let key_set: KeySet = serde_json::from_slice(&response.body)
-        .map_err(|_| ErrorKind::Lookup.with_message("the response is not a JSON key set"))?;
-    // A key of an unknown kind must not make the others unusable.
-    Ok(key_set.keys.iter().filter_map(|key| Jwk::deserialize(key).ok()).collect())
+
+    /// The key set's path and query at the origin, if its host is the gateway's or the origin's.
+    fn find_origin_path(&self) -> Option<String> {
+        let (url, policy) = (Url::split(self.url)?, &self.config.policy);
+        if !url.host.eq_ignore_ascii_case(&self.client.host) {
+            let origin = self.config.origin.as_ref().filter(|origin| origin.is_host_of(&url))?;
+            return Some([strip_path_prefix(&origin.path, url.path)?, url.query].concat());
+        }
+        Some(match policy.find_address(&url).filter(|_| !self.config.has_app()) {
+            Some((_, path)) => [&policy.origin_prefix, path, url.query].concat(),
+            None => [url.path, url.query].concat(),
+        })
+    }
+
+    async fn read_keys<R: WorkerRuntime>(
+        &self,
+        runtime: &R,
+        fetch: impl Future<Output = Result<Response<R>>>,
+    ) -> Result<Rc<[Jwk]>> {
+        #[derive(Deserialize)]
+        struct KeySet {
+            keys: Vec<Value>,
+        }
+        let timeout = self.config.policy.timing.lookup_timeout;
+        let response = buffer_response(runtime, self.memory, timeout, fetch).await?;
+        if !response.status.is_success() {
+            return Err(
+                ErrorKind::Lookup.with_message(format!("status {}", response.status.as_u16()))
+            );
+        }
+        let key_set: KeySet = serde_json::from_slice(&response.body)
+            .map_err(|_| ErrorKind::Lookup.with_message("the response is not a JSON key set"))?;
+        // A key of an unknown kind must not make the others unusable.
+        Ok(key_set.keys.iter().filter_map(|key| Jwk::deserialize(key).ok()).collect())
+    }
 }

@@ -1,24 +1,24 @@
 //! Verifies a JSON Web Token. The cryptography is the runtime's.
 
-use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
-use serde::Deserialize;
-use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
-
 use super::{
     Token,
+    claims::{derive_key_id, hash_permissions},
     jwks::{Jwk, KeySetCache, KeySetLocation},
 };
 use crate::{
     body::MemoryAccount,
     config::{Config, JwtPolicy},
     error::Error,
+    forwarding::ClientInfo,
     gateway_error::GatewayError,
     http::JsonDocument,
-    identity::{Id, Identity},
+    identity::Identity,
     platform::WorkerRuntime,
     time::{Duration, Timestamp},
 };
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use serde::Deserialize;
+use serde_json::{Value, json};
 
 /// A token is used as soon as it is issued, possibly by a clock that is ahead of this one.
 const NOT_BEFORE_LEEWAY: Duration = Duration::from_secs(5);
@@ -120,6 +120,7 @@ pub struct JwtVerifier<'a> {
     pub policy: &'a JwtPolicy,
     pub key_set: &'a KeySetCache,
     pub memory: &'a MemoryAccount,
+    pub client: &'a ClientInfo,
 }
 
 impl JwtVerifier<'_> {
@@ -140,7 +141,8 @@ impl JwtVerifier<'_> {
         let key_id = derive_key_id(&claims).unwrap_or_else(|| token.to_default_key_id());
         let identity = Identity::from_document(&claims, &self.policy.fields, key_id)
             .map_err(|error| self.reject(&format!("lacks a claim: {error}")))?;
-        Ok((identity, expires_at))
+        let permissions_hash = Some(hash_permissions(&payload, identity.user_id.as_ref()));
+        Ok((Identity { permissions_hash, ..identity }, expires_at))
     }
 
     fn validate_claims(
@@ -213,8 +215,8 @@ impl JwtVerifier<'_> {
             return Ok(keys.filter(|key| !excluded_keys.contains(key)).collect());
         }
         let Some(url) = &self.policy.jwks_url else { return Ok(Vec::new()) };
-        let timeout = self.config.policy.timing.lookup_timeout;
-        let location = KeySetLocation { url, timeout, memory: self.memory };
+        let Self { config, memory, client, .. } = *self;
+        let location = KeySetLocation { url, config, memory, client };
         let is_candidate =
             |key: &Jwk| jwt.may_be_signed_by(key, algorithm) && !excluded_keys.contains(key);
         self.key_set.find_keys(runtime, location, is_candidate).await
@@ -223,26 +225,4 @@ impl JwtVerifier<'_> {
     fn reject(&self, problem: &str) -> GatewayError {
         Token::to_rejection(&self.config.policy.identity, &format!("The token {problem}")).into()
     }
-}
-
-/// The issuer, subject, client and scope, so that a refreshed token keeps its records. It is
-/// stored, so it must never change. `None` if the token names neither a subject nor a client.
-fn derive_key_id(claims: &JsonDocument) -> Option<Id> {
-    let get_first = |names: &[&str]| names.iter().find_map(|name| claims.get_member(name));
-    let (subject, client) =
-        (claims.get_member("sub"), get_first(&["client_id", "azp", "appid", "cid"]));
-    if subject.is_none() && client.is_none() {
-        return None;
-    }
-    let mut scopes: Vec<String> = match get_first(&["scope", "scp"]) {
-        Some(Value::String(text)) => text.split_whitespace().map(str::to_owned).collect(),
-        Some(Value::Array(items)) => items
-            .iter()
-            .map(|item| item.as_str().map_or_else(|| item.to_string(), str::to_owned))
-            .collect(),
-        other => other.iter().map(Value::to_string).collect(),
-    };
-    scopes.sort_unstable();
-    let credential = json!([claims.get_member("iss"), subject, client, scopes]);
-    Some(Id::from_hash("jwt", &Sha256::digest(credential.to_string()).into()))
 }

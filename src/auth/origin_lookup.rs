@@ -11,7 +11,7 @@ use crate::{
         ClientInfo, add_gateway_headers, remove_encoding_headers, remove_hop_by_hop_headers,
     },
     gateway_error::{BufferedResponse, GatewayError},
-    http::{Headers, JsonDocument, Method},
+    http::{Headers, JsonDocument, Method, USER_AGENT},
     identity::{Identity, IdentityFields},
     platform::{Body, Request, Response, WorkerRuntime},
     time::Duration,
@@ -46,7 +46,7 @@ pub async fn look_up_identity<R: WorkerRuntime>(
     }
 }
 
-/// The lookup, without a credential.
+/// The gateway's own GET of `path` at the origin, without a credential.
 pub fn build_lookup_request<R: WorkerRuntime>(
     config: &Config,
     path: &str,
@@ -54,6 +54,7 @@ pub fn build_lookup_request<R: WorkerRuntime>(
 ) -> Request<R> {
     let mut headers = Headers::default();
     headers.append("Accept", "application/json");
+    headers.append("User-Agent", USER_AGENT);
     add_gateway_headers(&mut headers, config, client, None);
     let url = match &config.origin {
         Some(origin) => [&origin.base, &origin.path, path].concat(),

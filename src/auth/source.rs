@@ -8,6 +8,7 @@ use super::{
     jwks::KeySetCache,
     jwt::{Jwt, JwtVerifier},
     origin_lookup::look_up_identity,
+    per_token::find_store_id,
 };
 use crate::{
     body::MemoryAccount,
@@ -77,14 +78,14 @@ impl IdentitySources {
         let Self { config, memory, key_set } = self;
         match self.select_source(token) {
             Some(IdentitySource::Jwt(policy)) => {
-                JwtVerifier { config, policy, key_set, memory }.verify(runtime, token).await
+                JwtVerifier { config, policy, key_set, memory, client }.verify(runtime, token).await
             }
             Some(IdentitySource::Lookup { path, fields }) => {
                 let lookup = look_up_identity(runtime, config, memory, path, fields, token, client);
                 Ok((lookup.await?, Timestamp::NEVER))
             }
             Some(IdentitySource::PerToken) => {
-                let id = token.to_default_key_id();
+                let id = find_store_id(runtime, config, token).await?;
                 Ok((Identity::new(id.clone(), id), Timestamp::NEVER))
             }
             Some(IdentitySource::Callback(_)) | None => {

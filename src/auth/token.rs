@@ -90,7 +90,20 @@ impl Token {
 
     /// The ID of a credential that has no `key_id`. It is stored, so it must never change.
     pub(super) fn to_default_key_id(&self) -> Id {
-        Id::from_hash("token", &self.hash_credential(Sha256::new()).finalize().into())
+        self.to_id(self.scheme())
+    }
+
+    /// The ID of a token that is its own store, whatever its scheme. It must never change either.
+    pub(super) fn to_store_id(&self, policy: &IdentityPolicy) -> Id {
+        self.to_id(if policy.uses_authorization_header() { "bearer" } else { "" })
+    }
+
+    fn to_id(&self, scheme: &str) -> Id {
+        Id::from_token_hash(&self.hash_credential(scheme, Sha256::new()).finalize().into())
+    }
+
+    fn scheme(&self) -> &str {
+        self.header_value.split_at(self.secret_offset).0.trim_end()
     }
 
     /// The scope of this credential's records. It is stored, so it must never change.
@@ -102,10 +115,11 @@ impl Token {
         format!("{key_id}/{}", Id::from_hash("vary", &hash.into()))
     }
 
-    fn hash_credential(&self, hasher: Sha256) -> Sha256 {
-        let (scheme, secret) = self.header_value.split_at(self.secret_offset);
-        let scheme = scheme.trim_end().to_ascii_lowercase();
-        hasher.chain_update(scheme).chain_update(" ").chain_update(secret)
+    fn hash_credential(&self, scheme: &str, hasher: Sha256) -> Sha256 {
+        hasher
+            .chain_update(scheme.to_ascii_lowercase())
+            .chain_update(" ")
+            .chain_update(self.secret())
     }
 
     /// Independent of the order and the letter case of the names in the policy.
@@ -129,7 +143,8 @@ impl TokenHasher {
     }
 
     pub fn hash_token(&self, token: &Token) -> TokenHash {
-        TokenHash(token.hash_vary_headers(token.hash_credential(self.0.clone())).finalize().into())
+        let hasher = token.hash_credential(token.scheme(), self.0.clone());
+        TokenHash(token.hash_vary_headers(hasher).finalize().into())
     }
 }
 

@@ -90,8 +90,12 @@ export const createResponse = (status, headers, body, upgraded) =>
  */
 export const copyResponse = (response) => new Response(response.body, response);
 
-/** @param {string} url */
-export const fetchPublic = async (url) => fetch(url, { headers: { accept: "application/json" }, cache: "no-store" });
+/**
+ * @param {string} url
+ * @param {string} userAgent
+ */
+export const fetchPublic = async (url, userAgent) =>
+  fetch(url, { headers: { accept: "application/json", "user-agent": userAgent }, cache: "no-store" });
 
 /**
  * @param {string} algorithmJson

@@ -55,7 +55,7 @@ extern "C" {
     #[wasm_bindgen(catch, js_name = copyResponse)]
     pub fn copy_response(response: &JsValue) -> JsResult<Response>;
     #[wasm_bindgen(js_name = fetchPublic)]
-    pub fn fetch_public(url: &str) -> Promise;
+    pub fn fetch_public(url: &str, user_agent: &str) -> Promise;
     #[wasm_bindgen(js_name = verifySignature)]
     pub fn verify_signature(
         algorithm: &str,

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     error::{ErrorKind, Result},
     event::Event,
-    http::RequestId,
+    http::{RequestId, USER_AGENT},
     identity::Identity,
     platform::{Bytes, IdentifyResult, Request, Response, WorkerRuntime},
     time::Duration,
@@ -83,7 +83,7 @@ impl WorkerRuntime for CloudflareWorker {
     }
 
     async fn fetch_public(&self, url: &str) -> Result<Response<Self>> {
-        let response = await_promise(js::fetch_public(url)).await;
+        let response = await_promise(js::fetch_public(url, USER_AGENT)).await;
         response
             .and_then(|response| import_response(response.unchecked_into()))
             .or_error(ErrorKind::Lookup)

@@ -74,6 +74,13 @@ impl IdentityPolicy {
         })
     }
 
+    pub fn jwks_url(&self) -> Option<&str> {
+        match self.sources.first()? {
+            IdentitySource::Jwt(jwt) => jwt.jwks_url.as_deref(),
+            _ => None,
+        }
+    }
+
     /// The fields of what `identify` returns, if that function is the source.
     pub fn callback_fields(&self) -> Option<&IdentityFields> {
         match self.sources.first() {

@@ -80,7 +80,7 @@ impl Policy {
     }
 
     /// The address with the longest prefix, and the rest of the path.
-    fn find_address<'a>(&'a self, url: &Url<'a>) -> Option<(&'a Address, &'a str)> {
+    pub fn find_address<'a>(&'a self, url: &Url<'a>) -> Option<(&'a Address, &'a str)> {
         (self.addresses.iter().filter(|address| address.is_served_at(url)))
             .filter_map(|address| Some((address, strip_path_prefix(&address.prefix, url.path)?)))
             .min_by_key(|(address, rest)| (rest.len(), address.host.is_none()))

@@ -273,6 +273,11 @@ impl<R: ObjectRuntime> InstallObject<R> {
         }
         let key_state = match record.get_status(now) {
             RecordStatus::Running { until } => KeyState::Busy { until },
+            RecordStatus::Completed(response)
+                if claim.fingerprint.has_other_permissions(&record.fingerprint) =>
+            {
+                KeyState::Resolved((ClaimResult::Withheld { status: response.status }, None))
+            }
             RecordStatus::Completed(response) => {
                 let replay =
                     ClaimResult::Replay { owner: record.owner, response: response.clone() };

@@ -192,6 +192,10 @@ pub enum ClaimResult {
         owner: RequestId,
         response: StoredResponse,
     },
+    /// The first request got `status`, under other permissions.
+    Withheld {
+        status: u16,
+    },
     KeyReused,
     StillRunning,
     OutcomeUnknown,

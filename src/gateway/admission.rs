@@ -43,6 +43,10 @@ pub enum Admission<R: WorkerRuntime> {
     Unrecorded,
     Claimed(ClaimGuard<R>),
     Replay(Replay<R>),
+    /// The first request got `status`, under other permissions.
+    Withheld {
+        status: u16,
+    },
 }
 
 impl PendingAdmission {
@@ -124,7 +128,7 @@ impl AdmissionClient {
             None => Admission::Unrecorded,
             Some((claim, result)) => interpret_claim_result(context, claim, result, body)?,
         };
-        if !matches!(admission, Admission::Replay(_))
+        if matches!(admission, Admission::Unrecorded | Admission::Claimed(_))
             && limits.checks.iter().any(|check| check.meter.takes_slot())
         {
             slots.add_admitted_checks(
@@ -253,6 +257,7 @@ fn interpret_claim_result<R: WorkerRuntime>(
         ClaimResult::Replay { owner, response } => {
             Ok(Admission::Replay(Replay { record: guard.into_record_of(owner), response, body }))
         }
+        ClaimResult::Withheld { status } => Ok(Admission::Withheld { status }),
         ClaimResult::KeyReused => Err(Rejection::KeyReused.into()),
         ClaimResult::OutcomeUnknown => Err(Rejection::OutcomeUnknown.into()),
         ClaimResult::StillRunning => Err(build_still_running_rejection(context).into()),

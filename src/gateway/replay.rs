@@ -48,9 +48,22 @@ pub fn build_replay<R: WorkerRuntime>(
         }
         BodyStorage::Omitted => response = replace_omitted_body(context, response),
     }
+    Ok(mark_as_replay(context, response))
+}
+
+/// For a repeat that must neither run nor see the first response, which had `status`.
+pub fn build_withheld<R: WorkerRuntime>(context: &RequestContext<R>, status: u16) -> Response<R> {
+    let cause = "was made for a token with other roles or permissions";
+    mark_as_replay(context, build_unavailable(context, status, cause))
+}
+
+fn mark_as_replay<R: WorkerRuntime>(
+    context: &RequestContext<R>,
+    mut response: Response<R>,
+) -> Response<R> {
     response.headers.set(REPLAY_HEADER, 1);
     context.log.set_outcome(Outcome::Replayed);
-    Ok(response)
+    response
 }
 
 fn replace_omitted_body<R: WorkerRuntime>(
@@ -58,30 +71,34 @@ fn replace_omitted_body<R: WorkerRuntime>(
     mut response: Response<R>,
 ) -> Response<R> {
     let policy = context.policy();
-    let meta = policy.get_response_meta(context.client.request_id);
-    match policy.idempotency.omitted_body {
-        OmittedBody::NullData => {
-            response.headers.set("Content-Type", "application/json");
-            response.body = Body::from_slice(
-                serde_json::to_vec(&NullData { data: (), meta }).unwrap_or_default(),
-            );
-        }
-        OmittedBody::Error => {
-            let error = GatewayError::from(ErrorKind::ResponseUnavailable.with_message(format!(
-                "The first request with this Idempotency-Key ran and got status {}, but its response \
-                 was too large or truncated and cannot be replayed. Do not retry with a new key, \
-                 which would run it again",
-                response.status.as_u16()
-            )));
-            let code;
-            (response, code) = error.to_response(policy.error_format, meta);
-            context.log.set_gateway_error(&error, code);
-            // Stripe's and OpenAI's SDKs retry a 500 unless they are told not to.
-            response.headers.append("X-Should-Retry", false);
-            response.headers.append("Stripe-Should-Retry", false);
-        }
+    if policy.idempotency.omitted_body == OmittedBody::Error {
+        return build_unavailable(context, response.status.as_u16(), "was too large or truncated");
     }
+    let null_data =
+        NullData { data: (), meta: policy.get_response_meta(context.client.request_id) };
+    response.body = Body::from_slice(serde_json::to_vec(&null_data).unwrap_or_default());
+    response.headers.set("Content-Type", "application/json");
     response.headers.set(BODY_HEADER, "omitted");
+    response
+}
+
+fn build_unavailable<R: WorkerRuntime>(
+    context: &RequestContext<R>,
+    status: u16,
+    cause: &str,
+) -> Response<R> {
+    let policy = context.policy();
+    let error = GatewayError::from(ErrorKind::ResponseUnavailable.with_message(format!(
+        "The first request with this Idempotency-Key ran and got status {status}, but its response \
+         {cause} and cannot be replayed. Do not retry with a new key, which would run it again"
+    )));
+    let (mut response, code) =
+        error.to_response(policy.error_format, policy.get_response_meta(context.client.request_id));
+    context.log.set_gateway_error(&error, code);
+    // Stripe's and OpenAI's SDKs retry a 500 unless they are told not to.
+    response.headers.append("X-Should-Retry", false);
+    response.headers.append("Stripe-Should-Retry", false);
+    response.headers.append(BODY_HEADER, "omitted");
     response
 }
 

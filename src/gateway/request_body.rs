@@ -72,7 +72,7 @@ impl<R: WorkerRuntime> RequestBody<R> {
         let mut upload = result?;
         let claim = ClaimRequest {
             key: caller.to_record_key(key),
-            fingerprint: compute_fingerprint(context, upload.buffer.as_chunks()).await?,
+            fingerprint: compute_fingerprint(context, caller, upload.buffer.as_chunks()).await?,
             compares_query: policy.idempotency.compares_query,
             is_at_most_once: route.is_at_most_once,
             duplicate_wait: policy.timing.duplicate_wait,
@@ -176,6 +176,7 @@ fn get_read_timeout(
 
 async fn compute_fingerprint<R: WorkerRuntime>(
     context: &RequestContext<'_, R>,
+    caller: &AuthenticatedCaller,
     chunks: &[R::Bytes],
 ) -> Result<Fingerprint> {
     let ignores_boundary = context.policy().idempotency.ignores_multipart_boundary;
@@ -191,6 +192,7 @@ async fn compute_fingerprint<R: WorkerRuntime>(
         body_hash: hex::encode(context.runtime.sha256(chunks).await?),
         multipart_hash,
         query_hash: Fingerprint::hash_query(context.url.query),
+        permissions_hash: caller.identity.permissions_hash.as_ref().map(ToString::to_string),
     })
 }
 

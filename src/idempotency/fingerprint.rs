@@ -9,7 +9,7 @@ use crate::http::Headers;
 /// RFC 2046 allows 70 characters. Longer boundaries are compared as they are.
 const MAX_BOUNDARY_LENGTH: usize = 256;
 
-/// Each hash is SHA-256 in hexadecimal.
+/// The hashes of the request are SHA-256 in hexadecimal.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fingerprint {
     pub method: String,
@@ -19,11 +19,20 @@ pub struct Fingerprint {
     pub multipart_hash: Option<String>,
     /// Empty without a query. Always stored, so that `compare_query` can change while records live.
     pub query_hash: String,
+    /// The caller's, if its identity has one. It is not part of [`Self::matches`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub permissions_hash: Option<String>,
 }
 
 impl Fingerprint {
     pub fn hash_query(query: &str) -> String {
         if query.len() > 1 { hex::encode(Sha256::digest(query)) } else { String::new() }
+    }
+
+    /// Whether this caller may lack a permission that the first response needed.
+    pub fn has_other_permissions(&self, first: &Self) -> bool {
+        let hashes = self.permissions_hash.as_ref().zip(first.permissions_hash.as_ref());
+        hashes.is_some_and(|(own, first)| own != first)
     }
 
     pub fn matches(&self, first: &Self, compares_query: bool) -> bool {

@@ -101,10 +101,6 @@ impl<R: ObjectRuntime> RecordTable<'_, R> {
             }
         };
         let fingerprint = &record.fingerprint;
-        let body_hashes = match &fingerprint.multipart_hash {
-            Some(multipart_hash) => format!("{} {multipart_hash}", fingerprint.body_hash),
-            None => fingerprint.body_hash.clone(),
-        };
         let statement = concat!(
             "INSERT OR REPLACE INTO records (",
             record_columns!(),
@@ -121,7 +117,7 @@ impl<R: ObjectRuntime> RecordTable<'_, R> {
             record.key.key.as_str().into(),
             fingerprint.method.as_str().into(),
             fingerprint.path.as_str().into(),
-            body_hashes.into(),
+            join_hashes(fingerprint).into(),
             fingerprint.query_hash.as_str().into(),
             response.map_or(0, |response| u64::from(response.status)).into(),
             response.map_or("", |response| &response.headers).into(),
@@ -262,6 +258,13 @@ impl<R: ObjectRuntime> RecordTable<'_, R> {
     }
 }
 
+/// The column `body_hash`: that hash and the optional ones, by position and separated by spaces.
+fn join_hashes(fingerprint: &Fingerprint) -> String {
+    let [multipart, permissions] = [&fingerprint.multipart_hash, &fingerprint.permissions_hash]
+        .map(|hash| hash.as_deref().unwrap_or_default());
+    [&fingerprint.body_hash, multipart, permissions].join(" ").trim_end().to_owned()
+}
+
 fn get_completed_state(response: &StoredResponse) -> &'static str {
     match response.body {
         BodyStorage::Inline => "inline",
@@ -292,13 +295,15 @@ fn decode_record<B>(row: &mut Row<B>) -> Result<Record> {
     let owner = u64::from_str_radix(&row.read_text()?, 16)
         .map_err(|error| to_error(format!("a malformed owner: {error}")))?;
     let key = RecordKey { scope: row.read_text()?, key: row.read_text()? };
-    let (method, path, body_hashes) = (row.read_text()?, row.read_text()?, row.read_text()?);
-    let mut body_hashes = body_hashes.split(' ').map(str::to_owned);
+    let (method, path, hashes) = (row.read_text()?, row.read_text()?, row.read_text()?);
+    let mut hashes = hashes.split(' ');
+    let mut read_hash = || hashes.next().filter(|hash| !hash.is_empty()).map(str::to_owned);
     let fingerprint = Fingerprint {
         method,
         path,
-        body_hash: body_hashes.next().unwrap_or_default(),
-        multipart_hash: body_hashes.next(),
+        body_hash: read_hash().unwrap_or_default(),
+        multipart_hash: read_hash(),
+        permissions_hash: read_hash(),
         query_hash: row.read_text()?,
     };
     let (status, headers) = (row.read_integer()? as u16, row.read_text()?);

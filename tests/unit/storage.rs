@@ -45,6 +45,7 @@ fn create_record(body: BodyStorage, expires_at: Timestamp) -> Record {
             body_hash: "0123".into(),
             multipart_hash: None,
             query_hash: "4567".into(),
+            permissions_hash: Some("89ab".into()),
         },
         owner: RequestId(u64::MAX - 1),
         expires_at,

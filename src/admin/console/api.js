@@ -124,7 +124,7 @@ export async function refreshSession(view) {
 export async function checkHealth(signal) {
   /** @type {Health} */
   const health = await callApi(["health"], { signal, allowedStatus: 503, timeout: 30_000 });
-  const problems = /** @type {const} */ (["policy", "objects", "origin"]).flatMap((name) =>
+  const problems = /** @type {const} */ (["policy", "objects", "origin", "keys"]).flatMap((name) =>
     health[name]?.problem ? [`The health check of the ${name} failed: ${health[name].problem}.`] : [],
   );
   return { problems, warnings: health.warnings ?? [] };

@@ -21,6 +21,7 @@ export interface Health {
   policy: { problem: string | null };
   objects: { problem: string | null };
   origin: { problem: string | null };
+  keys?: { problem: string | null };
   warnings: string[];
 }
 

@@ -180,6 +180,11 @@ impl Authenticator {
         failure.is_some_and(|failure| failure.is_credential_rejection())
     }
 
+    /// Whether only the origin's response to a forwarded request shows that the token is invalid.
+    pub fn is_validated_by_forwarding(&self, caller: &AuthenticatedCaller) -> bool {
+        self.sources.get_validation(&caller.token) == Validation::Forwarding
+    }
+
     /// For a 401 to a forwarded request. The next lookup decides whether the token is invalid.
     pub async fn handle_unauthorized_response(
         &self,
@@ -188,7 +193,7 @@ impl Authenticator {
         client: &ClientInfo,
     ) {
         let Some(hash) = caller.hash else { return };
-        if self.sources.get_validation(&caller.token) == Validation::Forwarding {
+        if self.is_validated_by_forwarding(caller) {
             self.ip_limiter.borrow_mut().count_rejected_token(client, runtime.now());
         }
         self.evict_identity(runtime, hash).await;

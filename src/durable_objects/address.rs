@@ -22,10 +22,13 @@ pub(super) enum StoreRole {
     Directory,
     /// It counts by IP address, or is the health check's.
     Other,
+    /// It was woken by its ID, as Data Studio does, or by an alarm that it then set.
+    Unnamed,
 }
 
 impl StoreRole {
-    pub fn from_object_name(name: &str) -> Self {
+    pub fn from_object_name(name: Option<&str>) -> Self {
+        let Some(name) = name else { return Self::Unnamed };
         match name.split_once('/') {
             Some(("store", id)) => Id::encode(&Id::decode(id)).map_or(Self::Other, Self::Tenant),
             Some(("directory", _)) => Self::Directory,

@@ -20,7 +20,7 @@ pub fn handle_call<R: ObjectRuntime>(
     runtime: &R,
     call: &IncomingCall,
 ) -> Result<RpcMessage<R::Bytes>> {
-    let (tables, now) = (DirectoryTables(runtime), runtime.now());
+    let (tables, now) = (DirectoryTables::open(runtime)?, runtime.now());
     match call.method {
         Publication::METHOD => call.handle(|publication| apply_publication(runtime, publication)),
         ListStores::METHOD => {
@@ -49,19 +49,18 @@ fn apply_publication(runtime: &impl ObjectRuntime, publication: Publication) -> 
         runtime.set_alarm(runtime.now() + DAY)?;
         tables.create()?;
     }
-    months.iter().try_for_each(|month| tables.put_month(&store_id, month, published_at))?;
+    tables.put_months(&store_id, &months, published_at)?;
     overrides.iter().try_for_each(|entry| tables.put_overrides(entry, published_at))?;
     audit_entries.iter().try_for_each(|entry| tables.add_audit_entry(&store_id, entry))
 }
 
 /// Deletes expired rows once a day.
 pub fn handle_alarm(runtime: &impl ObjectRuntime) -> Result<()> {
-    let (tables, now) = (DirectoryTables(runtime), runtime.now());
-    let has_tables = tables.exist()?;
-    if has_tables && tables.sweep(now)? {
+    let (tables, now) = (DirectoryTables::open(runtime)?, runtime.now());
+    if tables.exist()? && tables.sweep(now)? {
         runtime.set_alarm(now)
-    } else if !has_tables || tables.is_empty()? {
-        runtime.delete_all()
+    } else if tables.delete_if_empty()? {
+        Ok(())
     } else {
         runtime.set_alarm(now + DAY)
     }

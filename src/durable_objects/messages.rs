@@ -24,6 +24,7 @@ rpc_methods! {
     ReleaseSlots as "ReleaseSlot" -> ();
     RenewSlots as "RenewSlots" -> ();
     ReportCosts as "ReportCosts" -> ();
+    RefundCosts as "RefundCosts" -> ();
     ReportRejections as "ReportRejections" -> ();
     LeaseRequest as "Lease" -> Option<LeaseGrant>;
     ReturnLease as "ReturnLease" -> ();
@@ -126,6 +127,13 @@ pub struct ReportCosts {
     pub admitted_at: Timestamp,
     /// The checks of each rule as they were admitted, and its real cost.
     pub rules: Vec<(Vec<Check>, u64)>,
+}
+
+/// Takes a request out of the counters of `checks`. It is not safe to repeat.
+#[derive(Serialize, Deserialize)]
+pub struct RefundCosts {
+    pub admitted_at: Timestamp,
+    pub checks: Vec<Check>,
 }
 
 /// Adds rejections that were made from a cache to the store's activity.

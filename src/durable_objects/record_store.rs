@@ -78,7 +78,7 @@ impl<R: ObjectRuntime> RecordStore<R> {
 
     /// Changes nothing if the claim is no longer its owner's, so a late response displaces no other.
     pub fn settle(
-        &self,
+        &mut self,
         claim: &Claim,
         outcome: ClaimOutcome,
         body: Option<R::Bytes>,
@@ -99,8 +99,19 @@ impl<R: ObjectRuntime> RecordStore<R> {
         } else if matches!(outcome, ClaimOutcome::Unknown) && record.mark_outcome_unknown() {
             self.table().put(id, &record)
         } else {
-            self.table().delete(&[id])
+            self.table().delete(&[id])?;
+            self.advance_sweep_if_empty()
         }
+    }
+
+    /// An invalid token's only claim is released, and its storage must not wait for that claim's expiry.
+    fn advance_sweep_if_empty(&mut self) -> Result<()> {
+        let due_at = self.runtime.now() + CLEANUP_INTERVAL;
+        if self.state.sweep.is_some_and(|sweep| due_at < sweep.due_at) && self.table().is_empty()? {
+            self.state.sweep = Some(RecordSweep::new(due_at));
+            self.commit()?;
+        }
+        Ok(())
     }
 
     pub fn find_records(
@@ -154,8 +165,7 @@ impl<R: ObjectRuntime> RecordStore<R> {
             self.state.migrated.as_ref().map(|_| self.runtime.now() + CLEANUP_INTERVAL);
         let sweep_due_at = self.state.sweep.map(|sweep| sweep.due_at);
         let Some(due_at) = sweep_due_at.into_iter().chain(migration_retry_at).min() else {
-            self.state = InstallState::default();
-            return self.runtime.delete_all();
+            return self.state.delete(&self.runtime);
         };
         self.state.alarm.schedule_alarm(&self.runtime, due_at, CLEANUP_INTERVAL)?;
         self.state.save(&self.runtime)

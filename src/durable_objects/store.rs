@@ -15,8 +15,8 @@ use super::{
     admin_messages::{InspectResponse, InspectStore, ListCallers, PrepareAudit, StoreEdit},
     directory,
     messages::{
-        Flush, ImportInstall, LeaseRequest, LimitRequest, LimitResponse, Ping, ReleaseSlots,
-        RenewSlots, ReportCosts, ReportRejections, ReturnLease,
+        Flush, ImportInstall, LeaseRequest, LimitRequest, LimitResponse, Ping, RefundCosts,
+        ReleaseSlots, RenewSlots, ReportCosts, ReportRejections, ReturnLease,
     },
     reschedule_on_error,
     rpc::{IncomingCall, RpcRequest, encode_error, encode_response},
@@ -24,9 +24,9 @@ use super::{
     wait_list::WaitList,
 };
 use crate::{
-    error::Result,
+    error::{ErrorKind, Result},
     platform::{ObjectAddress, ObjectRuntime, RpcMessage},
-    storage::AlarmSchedule,
+    storage::{AlarmSchedule, DirectoryTables, VersionedState},
 };
 
 pub struct StoreObject<R>(Rc<Store<R>>);
@@ -42,7 +42,7 @@ struct Store<R> {
 
 impl<R: ObjectRuntime> StoreObject<R> {
     pub fn new(runtime: R) -> Self {
-        let role = StoreRole::from_object_name(&runtime.object_name().unwrap_or_default());
+        let role = StoreRole::from_object_name(runtime.object_name().as_deref());
         Self(Rc::new(Store {
             runtime,
             role,
@@ -69,12 +69,7 @@ impl<R: ObjectRuntime> StoreObject<R> {
     }
 
     pub async fn handle_alarm(&self) -> Result<()> {
-        let store = &self.0;
-        let result = match store.role {
-            StoreRole::Directory => directory::handle_alarm(&store.runtime),
-            StoreRole::Tenant(_) | StoreRole::Other => store.publish_and_clean_up().await,
-        };
-        reschedule_on_error(&store.runtime, result)
+        reschedule_on_error(&self.0.runtime, self.0.handle_alarm().await)
     }
 }
 
@@ -98,6 +93,7 @@ impl<R: ObjectRuntime> Store<R> {
             ReleaseSlots::METHOD => self.handle(call, admission::release_slots),
             RenewSlots::METHOD => self.handle(call, admission::renew_slots),
             ReportCosts::METHOD => self.handle(call, admission::report_costs),
+            RefundCosts::METHOD => self.handle(call, admission::refund_costs),
             ReportRejections::METHOD => self.handle(call, admission::report_rejections),
             ImportInstall::METHOD => self.handle(call, admin::import_install),
             InspectStore::METHOD => {
@@ -109,7 +105,23 @@ impl<R: ObjectRuntime> Store<R> {
             ListCallers::METHOD => self.handle(call, admin::list_callers),
             Flush::METHOD => self.handle(call, |store, Flush {}| store.flush()),
             Ping::METHOD => self.handle(call, |_, Ping {}| Ok(())),
+            _ if matches!(self.role, StoreRole::Unnamed) => {
+                directory::handle_call(&self.runtime, call)
+            }
             _ => Err(call.to_unknown_method_error()),
+        }
+    }
+
+    async fn handle_alarm(&self) -> Result<()> {
+        let is_directory = match self.role {
+            StoreRole::Directory => true,
+            StoreRole::Unnamed => DirectoryTables(&self.runtime).exist()?,
+            StoreRole::Tenant(_) | StoreRole::Other => false,
+        };
+        if is_directory {
+            directory::handle_alarm(&self.runtime)
+        } else {
+            self.publish_and_clean_up().await
         }
     }
 
@@ -162,6 +174,10 @@ impl<R: ObjectRuntime> Store<R> {
             Ok(store.state.outbox.changed_at.is_some() || store.state.outbox.has_entries())
         })?;
         if has_changes {
+            if !matches!(self.role, StoreRole::Tenant(_)) {
+                // The next alarm would have no name either. All is kept until a call brings one.
+                return self.run_transaction(|store| store.state.save(store.runtime));
+            }
             self.publish().await;
         }
         self.run_transaction(|store| {
@@ -180,7 +196,12 @@ impl<R: ObjectRuntime> Store<R> {
     }
 
     async fn try_publish(&self) -> Result<()> {
-        let StoreRole::Tenant(store_id) = &self.role else { return Ok(()) };
+        let StoreRole::Tenant(store_id) = &self.role else {
+            return Err(ErrorKind::Storage.with_message("the object was woken without its name"));
+        };
+        if self.run_transaction(publisher::discard_invalid_token)? {
+            return Ok(());
+        }
         let (publication, object) = self.run_transaction(|store| {
             let object = ObjectAddress::for_directory(store_id, &store.state.outbox.placement);
             Ok((publisher::start_publication(store, store_id)?, object))
@@ -223,11 +244,7 @@ impl<R: ObjectRuntime> Store<R> {
         operation: impl FnOnce(&mut Transaction<R>) -> Result<T>,
     ) -> Result<T> {
         let mut loaded = self.state.take().map_or_else(|| LoadedState::load(&self.runtime), Ok)?;
-        let output = operation(&mut Transaction::new(
-            &self.runtime,
-            &mut loaded,
-            matches!(self.role, StoreRole::Tenant(_)),
-        ))?;
+        let output = operation(&mut Transaction::new(&self.runtime, &mut loaded, &self.role))?;
         self.state.replace(Some(loaded));
         Ok(output)
     }

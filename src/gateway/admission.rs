@@ -9,15 +9,20 @@ use crate::{
     auth::parse_network,
     durable_objects::{
         CallerAddress,
-        messages::{AdmitRequest, AdmitResponse, Claim, ClaimResult, CountedChecks, LimitRequest},
+        messages::{
+            AdmitRequest, AdmitResponse, Claim, ClaimResult, CountedChecks, LimitRequest,
+            RefundCosts,
+        },
+        rpc,
     },
     error::{Error, ErrorKind, Result},
     event::Outcome,
     gateway_error::GatewayError,
+    http::Headers,
     idempotency::ClaimRequest,
     identity::{CallerName, Identity},
     platform::{ObjectAddress, WorkerRuntime},
-    rate_limit::{DenialReason, LimitDecision, Rule, RuleInput},
+    rate_limit::{DenialReason, LimitDecision, Rule, RuleInput, Window},
     rejection::Rejection,
     routing::MethodSet,
     time::{Duration, Timestamp},
@@ -169,6 +174,27 @@ pub fn build_limit_request<R: WorkerRuntime>(
         record_expires_at: None,
         returned_lease: None,
         placement: policy.limits.placement.clone(),
+    }
+}
+
+/// Takes an admitted request out of the month's limits and usage, except for a cost that the origin
+/// reported. Shorter windows keep it, since they protect the origin.
+pub async fn refund_month<R: WorkerRuntime>(
+    context: &RequestContext<'_, R>,
+    identity: &Identity,
+    response_headers: &Headers,
+) {
+    let address = CallerAddress::new(identity, &context.policy().limits.placement);
+    let LimitRequest { mut checks, .. } =
+        build_limit_request(context, Some((identity, &address.caller)), |rule| {
+            let is_reported =
+                rule.cost_header.as_ref().is_some_and(|name| response_headers.contains(name));
+            !rule.counts_across_stores && !is_reported
+        });
+    checks.retain(|check| check.meter.window().is_some_and(Window::is_month));
+    let request = RefundCosts { admitted_at: context.log.decision().decided_at, checks };
+    if let Err(error) = rpc::call(context.runtime, &address.to_store_object(), &request).await {
+        context.log.add_error(&error.context("the request could not be refunded"));
     }
 }
 

@@ -6,6 +6,7 @@ use futures_util::FutureExt;
 
 use super::{
     RequestBody, RequestContext, SlotGuard,
+    admission::refund_month,
     claim_guard::ClaimGuard,
     recorder::{ResponseRecorder, settle_after_release},
     relay::{ResponseRelay, get_prefetch_timeout},
@@ -161,14 +162,23 @@ impl OriginClient {
             return Err(error);
         }
         if let Some(caller) = caller.filter(|_| response.status == StatusCode::UNAUTHORIZED) {
-            Box::pin(self.authenticator.handle_unauthorized_response(
-                runtime,
-                caller,
-                &context.client,
-            ))
-            .await;
+            Box::pin(self.handle_unauthorized(context, caller, &response.headers)).await;
         }
         remove_hop_by_hop_headers(&mut response.headers, |_| false);
         Ok(response)
+    }
+
+    async fn handle_unauthorized<R: WorkerRuntime>(
+        &self,
+        context: &RequestContext<'_, R>,
+        caller: &AuthenticatedCaller,
+        response_headers: &Headers,
+    ) {
+        self.authenticator
+            .handle_unauthorized_response(context.runtime, caller, &context.client)
+            .await;
+        if self.authenticator.is_validated_by_forwarding(caller) {
+            refund_month(context, &caller.identity, response_headers).await;
+        }
     }
 }

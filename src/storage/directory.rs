@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
     AuditEntry,
-    sql::{Row, query_row, query_rows},
+    sql::{Row, query_row, query_rows, try_delete_all},
 };
 use crate::{
     error::{ErrorKind, Result},
@@ -25,6 +25,11 @@ const USAGE_RETENTION: Duration = DAY.saturating_mul(14 * 31);
 const MAX_MONTH_AGE: Duration = DAY.saturating_mul(33);
 
 const SWEEP_BATCH_SIZE: u64 = 2000;
+
+/// A shard's row of state: a version that no store's state will have. A release that takes the
+/// shard for a store then leaves it alone, where it would delete an object with no state.
+const STATE: [u8; 1] = [0x80];
+const TABLES: [&str; 3] = ["months", "overrides", "audit"];
 
 /// `published_at` keeps a late publication from replacing a newer one.
 const CREATE_TABLES: [&str; 3] = [
@@ -83,25 +88,67 @@ pub type Page<T> = Vec<(String, T)>;
 
 pub struct DirectoryTables<'a, R>(pub &'a R);
 
-impl<R: ObjectRuntime> DirectoryTables<'_, R> {
+impl<'a, R: ObjectRuntime> DirectoryTables<'a, R> {
+    /// Fails if the object's state is not a shard's of this version.
+    pub fn open(runtime: &'a R) -> Result<Self> {
+        let tables = Self(runtime);
+        match runtime.load_state()? {
+            None if tables.exist()? => runtime.save_state(&STATE)?,
+            Some(state) if state != STATE => {
+                return Err(ErrorKind::Format
+                    .with_message("a directory shard has state of an unknown version"));
+            }
+            _ => {}
+        }
+        Ok(tables)
+    }
     pub fn exist(&self) -> Result<bool> {
         Ok(query_row(self.0, "SELECT 1 FROM sqlite_master WHERE name = 'audit'", &[])?.is_some())
     }
 
     pub fn create(&self) -> Result<()> {
+        self.0.save_state(&STATE)?;
         CREATE_TABLES.iter().try_for_each(|statement| self.execute(statement, &[]))
     }
 
-    pub fn put_month(
+    /// Ignores a publication if the shard has a later one of that store. `months` are in order.
+    pub fn put_months(
+        &self,
+        store_id: &Id,
+        months: &[StoreMonth],
+        published_at: Timestamp,
+    ) -> Result<()> {
+        // A publication always dates its last month. A later one's is among these, or has just begun.
+        let now = self.0.now();
+        let current_months =
+            [now.get_month_bounds(1).start - DAY, now].map(Timestamp::to_year_month);
+        let names: Vec<_> =
+            months.iter().map(|month| &month.month).chain(&current_months).collect();
+        let statement = "SELECT 1 FROM months
+            WHERE month IN (SELECT value FROM json_each(?)) AND store = ? AND published_at > ? LIMIT 1";
+        let parameters = [to_json(&names), store_id.as_str().into(), published_at.into()];
+        if query_row(self.0, statement, &parameters)?.is_some() {
+            return Ok(());
+        }
+        let mut months = months.iter().peekable();
+        while let Some(month) = months.next() {
+            self.put_month(store_id, month, published_at, months.peek().is_none())?;
+        }
+        Ok(())
+    }
+
+    /// Writes no row for an earlier month that has not changed.
+    fn put_month(
         &self,
         store_id: &Id,
         month: &StoreMonth,
         published_at: Timestamp,
+        is_last: bool,
     ) -> Result<()> {
         let statement =
             "INSERT INTO months VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT DO UPDATE
             SET (published_at, totals, last_seen_at, hours) = (?3, ?4, ?5, ?6)
-            WHERE published_at <= ?3 AND (totals, last_seen_at, hours) != (?4, ?5, ?6)";
+            WHERE ?8 OR (totals, last_seen_at, hours) != (?4, ?5, ?6)";
         self.execute(
             statement,
             &[
@@ -112,6 +159,7 @@ impl<R: ObjectRuntime> DirectoryTables<'_, R> {
                 month.last_seen_at.into(),
                 to_json(&month.hours),
                 Id::decode(store_id.as_str()).to_lowercase().into(),
+                u64::from(is_last).into(),
             ],
         )
     }
@@ -243,9 +291,11 @@ impl<R: ObjectRuntime> DirectoryTables<'_, R> {
         Ok(has_more)
     }
 
-    pub fn is_empty(&self) -> Result<bool> {
+    /// Deletes the storage if no row is left. Returns whether it did.
+    pub fn delete_if_empty(&self) -> Result<bool> {
         let statement = "SELECT 1 FROM months UNION ALL SELECT 1 FROM overrides UNION ALL SELECT 1 FROM audit LIMIT 1";
-        Ok(query_row(self.0, statement, &[])?.is_none())
+        let has_rows = self.exist()? && query_row(self.0, statement, &[])?.is_some();
+        Ok(!has_rows && try_delete_all(self.0, &TABLES)?)
     }
 
     fn execute(&self, statement: &str, parameters: &[SqlValue<R::Bytes>]) -> Result<()> {

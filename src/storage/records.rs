@@ -83,6 +83,10 @@ impl<R: ObjectRuntime> RecordTable<'_, R> {
         self.execute("DROP TABLE IF EXISTS parts", &[])
     }
 
+    pub fn is_empty(&self) -> Result<bool> {
+        Ok(query_row(self.0, "SELECT 1 FROM records LIMIT 1", &[])?.is_none())
+    }
+
     /// Returns the record with its body, if that is inline.
     pub fn get(&self, id: RecordId) -> Result<Option<(Record, Option<R::Bytes>)>> {
         let statement = concat!("SELECT ", record_columns!(), ", body FROM records WHERE id = ?");
@@ -252,7 +256,7 @@ impl<R: ObjectRuntime> RecordTable<'_, R> {
         if !is_last_batch || expired_bytes >= SWEEP_BYTES {
             return Ok(Some(sweep));
         }
-        let has_records = query_row(self.0, "SELECT 1 FROM records LIMIT 1", &[])?.is_some();
+        let has_records = !self.is_empty()?;
         let due_at = sweep.earliest_expiry.unwrap_or_default().max(now + CLEANUP_INTERVAL);
         Ok(has_records.then(|| RecordSweep::new(due_at)))
     }

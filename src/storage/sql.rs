@@ -6,6 +6,8 @@ use crate::{
     time::Timestamp,
 };
 
+const RUNTIME_TABLE_PREFIXES: [&str; 3] = ["sqlite_", "_cf_", "__miniflare_"];
+
 impl<B> From<u64> for SqlValue<B> {
     fn from(number: u64) -> Self {
         Self::Integer(number)
@@ -83,4 +85,18 @@ pub fn query_row<R: ObjectRuntime>(
     parameters: &[SqlValue<R::Bytes>],
 ) -> Result<Option<Row<R::Bytes>>> {
     Ok(query_rows(runtime, statement, parameters)?.pop())
+}
+
+/// Deletes the object's storage, unless it has a table beside `own_tables` and the runtime's, which
+/// another release or the operator has made. Returns whether it did.
+pub fn try_delete_all(runtime: &impl ObjectRuntime, own_tables: &[&str]) -> Result<bool> {
+    let statement = "SELECT name FROM sqlite_master WHERE type = 'table'";
+    for mut row in query_rows(runtime, statement, &[])? {
+        let name = row.read_text()?;
+        let is_internal = RUNTIME_TABLE_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
+        if !is_internal && !own_tables.contains(&name.as_str()) {
+            return Ok(false);
+        }
+    }
+    runtime.delete_all().map(|()| true)
 }

@@ -5,7 +5,9 @@
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{AlarmSchedule, EntryMap, Outbox, RecordSweep, entry_map::Entry, v1};
+use super::{
+    AlarmSchedule, EntryMap, Outbox, RecordSweep, entry_map::Entry, sql::try_delete_all, v1,
+};
 use crate::{
     error::{ErrorKind, Result},
     platform::ObjectRuntime,
@@ -60,6 +62,9 @@ pub struct MigratedInstall {
 }
 
 pub trait VersionedState: Default + Serialize + DeserializeOwned {
+    /// The tables that an object with this state creates.
+    const TABLES: &[&str];
+
     /// Reads the postcard of an earlier version. `None` if `version` is unknown.
     fn migrate(version: u8, postcard: &[u8]) -> Option<Result<Self>>;
 
@@ -81,15 +86,25 @@ pub trait VersionedState: Default + Serialize + DeserializeOwned {
     fn save(&self, runtime: &impl ObjectRuntime) -> Result<()> {
         runtime.save_state(&self.to_bytes()?)
     }
+
+    /// Empties the state, and deletes the object's storage unless that holds something else.
+    fn delete(&mut self, runtime: &impl ObjectRuntime) -> Result<()> {
+        *self = Self::default();
+        if try_delete_all(runtime, Self::TABLES)? { Ok(()) } else { self.save(runtime) }
+    }
 }
 
 impl VersionedState for StoreState {
+    const TABLES: &[&str] = &[Counter::TABLE, CallerState::TABLE];
+
     fn migrate(version: u8, postcard: &[u8]) -> Option<Result<Self>> {
         (version == 1).then(|| decode_postcard(postcard).map(v1::migrate_store))
     }
 }
 
 impl VersionedState for InstallState {
+    const TABLES: &[&str] = &["records", "parts"];
+
     fn migrate(version: u8, postcard: &[u8]) -> Option<Result<Self>> {
         (version == 1).then(|| decode_postcard(postcard).map(v1::migrate_install))
     }

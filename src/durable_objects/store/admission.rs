@@ -3,17 +3,18 @@
 use super::{leases, transaction::Transaction};
 use crate::{
     durable_objects::messages::{
-        LimitRequest, LimitResponse, ReleaseSlots, RenewSlots, ReportCosts, ReportRejections,
+        LimitRequest, LimitResponse, RefundCosts, ReleaseSlots, RenewSlots, ReportCosts,
+        ReportRejections,
     },
     error::Result,
     http::RequestId,
     platform::ObjectRuntime,
     rate_limit::{
-        BLOCKED_FIELD, CheckedCounter, Denial, DenialReason, LimitDecision, Meter, Slot, Stage,
-        Window, evaluate_checks, preallocate,
+        BLOCKED_FIELD, Check, CheckedCounter, Denial, DenialReason, LimitDecision, Meter, Slot,
+        Stage, Window, evaluate_checks, preallocate,
     },
     storage::CallerState,
-    time::HOUR,
+    time::{HOUR, Timestamp},
 };
 
 /// `None` if a limit is full only because of open leases. Nothing is then counted.
@@ -210,21 +211,38 @@ pub fn report_costs<R: ObjectRuntime>(
         let is_pending = update_slots(store, pending_keys, owner, |slots, index| {
             slots.swap_remove(index);
         })?;
-        if !is_pending {
-            continue;
+        if is_pending {
+            replace_costs(store, &caller, checks, actual_cost, admitted_at)?;
         }
-        for check in checks.into_iter().filter(|check| !check.meter.takes_slot()) {
-            let is_usage = matches!(check.meter, Meter::Usage(_));
-            let at = if is_usage { admitted_at } else { store.now };
-            let mut checked = store.load_counter(check, &caller, at)?;
-            if checked.may_be_over_partition_bound() {
-                continue;
-            }
+    }
+    store.commit()
+}
+
+pub fn refund_costs<R: ObjectRuntime>(
+    store: &mut Transaction<R>,
+    RefundCosts { admitted_at, checks }: RefundCosts,
+) -> Result<()> {
+    replace_costs(store, &CallerState::default(), checks, 0, admitted_at)?;
+    store.commit()
+}
+
+fn replace_costs<R: ObjectRuntime>(
+    store: &mut Transaction<R>,
+    caller: &CallerState,
+    checks: Vec<Check>,
+    actual_cost: u64,
+    admitted_at: Timestamp,
+) -> Result<()> {
+    for check in checks.into_iter().filter(|check| !check.meter.takes_slot()) {
+        let is_usage = matches!(check.meter, Meter::Usage(_));
+        let at = if is_usage { admitted_at } else { store.now };
+        let mut checked = store.load_counter(check, caller, at)?;
+        if !checked.may_be_over_partition_bound() {
             checked.counter.replace_cost(checked.check.cost, actual_cost, admitted_at);
             store.put_counter(checked);
         }
     }
-    store.commit()
+    Ok(())
 }
 
 pub fn report_rejections<R: ObjectRuntime>(

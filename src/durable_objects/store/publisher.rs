@@ -11,7 +11,7 @@ use crate::{
     error::{ErrorKind, Result},
     identity::Id,
     platform::{ObjectAddress, ObjectRuntime},
-    rate_limit::{Meter, Window},
+    rate_limit::{Counter, Meter, Window, WindowCounter},
     storage::{Outbox, OverridesEntry, StoreMonth, UsageTotals},
     time::{Duration, Timestamp},
 };
@@ -46,6 +46,31 @@ pub fn get_publication_deadline(outbox: &Outbox) -> Option<Timestamp> {
 /// True of a migrated store's overrides, for which no alarm has been set.
 pub fn has_overdue_entries(outbox: &Outbox, now: Timestamp) -> bool {
     outbox.has_entries() && get_publication_deadline(outbox).is_some_and(|deadline| deadline <= now)
+}
+
+/// Drops the traffic of a token that has no usage, since the origin accepted none of its requests.
+/// Its windows stay until they end. Returns whether there is thus nothing to publish.
+pub fn discard_invalid_token<R: ObjectRuntime>(store: &mut Transaction<R>) -> Result<bool> {
+    if !store.is_unconfirmed_token()
+        || store.state.outbox.has_entries()
+        || collect_months(store)?
+            .iter()
+            .flat_map(|month| month.totals.values())
+            .any(|total| *total > 0)
+    {
+        return Ok(false);
+    }
+    let (runtime, state) = (store.runtime, &mut *store.state);
+    for (key, counter) in state.counters.scan(runtime, "", "", MAX_USAGE_TOTALS)? {
+        if counter.used() == 0 {
+            state.counters.put(key, Counter::Window(WindowCounter::default()));
+        }
+    }
+    state.counters.remove_expired(runtime, store.now)?;
+    state.callers.remove_prefix(runtime, "")?;
+    (state.activity, state.outbox.changed_at) = Default::default();
+    store.clear_publication_due();
+    store.save().map(|()| true)
 }
 
 /// The outbox keeps its entries until [`finish_publication`].

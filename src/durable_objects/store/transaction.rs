@@ -6,7 +6,7 @@
 
 use super::publisher;
 use crate::{
-    durable_objects::store_client::FLUSH_DELAY,
+    durable_objects::{address::StoreRole, store_client::FLUSH_DELAY},
     error::Result,
     identity::CallerName,
     platform::ObjectRuntime,
@@ -48,15 +48,14 @@ pub struct Transaction<'a, R> {
     pub runtime: &'a R,
     pub state: &'a mut StoreState,
     pub now: Timestamp,
-    /// Whether the directory lists this object.
-    is_tenant: bool,
+    role: &'a StoreRole,
     write_status: &'a mut WriteStatus,
 }
 
 impl<'a, R: ObjectRuntime> Transaction<'a, R> {
-    pub fn new(runtime: &'a R, loaded: &'a mut LoadedState, is_tenant: bool) -> Self {
+    pub fn new(runtime: &'a R, loaded: &'a mut LoadedState, role: &'a StoreRole) -> Self {
         let LoadedState { state, write_status } = loaded;
-        Self { runtime, state, now: runtime.now(), is_tenant, write_status }
+        Self { runtime, state, now: runtime.now(), role, write_status }
     }
 
     pub fn load_caller(&self, name: Option<&CallerName>) -> Result<CallerState> {
@@ -97,9 +96,30 @@ impl<'a, R: ObjectRuntime> Transaction<'a, R> {
         self.state.counters.put(checked.key, checked.counter);
     }
 
-    /// Stores a change, and sees to it that the directory learns of it.
+    /// Whether the directory lists this object.
+    fn is_tenant(&self) -> bool {
+        match self.role {
+            StoreRole::Tenant(_) => true,
+            StoreRole::Unnamed => {
+                self.state.activity.last_seen_at.is_some() || self.state.outbox.has_entries()
+            }
+            StoreRole::Directory | StoreRole::Other => false,
+        }
+    }
+
+    /// Whether this is the store of a token that the origin may yet reject as invalid.
+    pub fn is_unconfirmed_token(&self) -> bool {
+        self.state.outbox.published_at == Timestamp::EPOCH
+            && matches!(self.role, StoreRole::Tenant(store_id) if store_id.is_token_hash())
+    }
+
+    /// Stores a change, and schedules its publication to the directory.
     pub fn commit(&mut self) -> Result<()> {
-        if self.is_tenant {
+        if self.is_unconfirmed_token() {
+            // Its first publication waits for an alarm, and so for the origin's response.
+            self.state.outbox.changed_at.get_or_insert(self.now);
+        }
+        if self.is_tenant() {
             self.write_status.is_publication_due |=
                 publisher::record_change(&mut self.state.outbox, self.now);
         }
@@ -121,8 +141,7 @@ impl<'a, R: ObjectRuntime> Transaction<'a, R> {
             state.outbox.changed_at.or(state.outbox.has_entries().then_some(now)),
         ];
         let Some(earliest_expiry) = expiries.into_iter().flatten().min() else {
-            *state = StoreState::default();
-            return runtime.delete_all();
+            return state.delete(runtime);
         };
         let is_sweeping = state.counters.is_sweeping() || state.callers.is_sweeping();
         let due_at = if is_sweeping { now } else { earliest_expiry.max(now + CLEANUP_INTERVAL) };

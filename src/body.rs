@@ -7,7 +7,7 @@ mod upload_proxy;
 mod writer;
 
 pub use buffer::ChunkBuffer;
-pub use memory::{MemoryAccount, MemoryBudget, MemoryReservation, Pool};
+pub use memory::{MemoryAccount, MemoryBudget, MemoryReservation, OVERHEAD_UPLOAD_BYTES, Pool};
 pub use reader::BodyReader;
 pub use upload_proxy::UploadProxy;
 pub use writer::BodyWriter;

@@ -17,6 +17,7 @@ mod stream;
 #[cfg(test)]
 mod tests;
 mod timer;
+mod websocket;
 mod worker_runtime;
 
 /// Runs once for each instance, so that the log names the cause of a trap.

@@ -20,6 +20,7 @@ mod response;
 mod slot_guard;
 mod spool;
 mod stored_body;
+mod websocket;
 
 use std::rc::Rc;
 
@@ -31,12 +32,12 @@ use self::{
     network_limiter::NetworkLimiter,
     origin_client::OriginClient,
     own_usage::UsageReporter,
-    request_body::RequestBody,
+    request_body::{RequestBody, reserve_overhead},
     request_log::RequestLog,
     slot_guard::SlotGuard,
 };
 use crate::{
-    auth::{AuthenticatedCaller, Authenticator},
+    auth::{AuthenticatedCaller, Authenticator, parse_network},
     body::{MemoryAccount, MemoryBudget},
     config::{ANONYMOUS_BUDGET, Config},
     gateway_error::GatewayError,
@@ -44,13 +45,14 @@ use crate::{
     idempotency::read_idempotency_key,
     identity::Id,
     platform::{Request, Response, WorkerRuntime},
+    rejection::Rejection,
 };
 
 /// What an isolate's requests share. It is all bounded, and all plain data: one request must never
 /// wake another, which would resume in the wrong I/O context.
 pub struct Gateway {
     pub config: Rc<Config>,
-    /// For the bodies of requests whose caller is not identified.
+    /// For lookups, and for the bodies of rejected requests.
     pub shared_memory: MemoryAccount,
     memory: MemoryBudget,
     authenticator: Rc<Authenticator>,
@@ -63,7 +65,7 @@ pub struct Gateway {
 impl Gateway {
     pub fn new(config: Config) -> Self {
         let (config, memory) = (Rc::new(config), MemoryBudget::default());
-        let shared_memory = memory.open_account("".into());
+        let shared_memory = memory.open_shared_account();
         let authenticator = Rc::new(Authenticator::new(config.clone(), shared_memory.clone()));
         let origin = OriginClient::new(authenticator.clone());
         Self {
@@ -126,16 +128,19 @@ impl Gateway {
         }
         let waived = self.network_limiter.admit(context, &self.authenticator, slots).await?;
         let Some(caller) = self.identify(context).await? else {
-            return Ok(self
-                .origin
-                .forward(context, None, body, slots, &self.shared_memory)
-                .await?);
+            return self.forward_unidentified(context, body, slots, waived).await;
         };
         let request = self.admission.prepare_admission(context, &caller.identity)?;
-        let memory = self.memory.open_account(request.memory_account_name());
+        let mut memory = request.open_memory_account(&self.memory);
+        let read_body = async {
+            if request.takes_slot() || !slots.is_empty() {
+                reserve_overhead(context, &mut memory)?;
+            }
+            body.read_keyed_write(context, &caller, &mut memory).await
+        };
 
         // A keyed write is read whole before it is admitted, so a slow upload holds no claim or slot.
-        let (claim, upload) = match body.read_keyed_write(context, &caller, &memory).await {
+        let (claim, upload) = match read_body.await {
             Ok(write) => write.unzip(),
             Err(error) => return Err(self.admission.count_invalid(context, request, error).await),
         };
@@ -159,6 +164,24 @@ impl Gateway {
             }
             _ => Ok(self.origin.forward(context, Some(&caller), body, slots, &memory).await?),
         }
+    }
+
+    async fn forward_unidentified<R: WorkerRuntime>(
+        &self,
+        context: &RequestContext<'_, R>,
+        body: &mut RequestBody<R>,
+        slots: &mut SlotGuard<R>,
+        waived: Option<Rejection>,
+    ) -> Result<Response<R>, GatewayError> {
+        if let Some(rejection) = waived {
+            return Err(rejection.into());
+        }
+        let network = parse_network(&context.client).map(|address| address.to_string());
+        let mut memory = self.memory.open_account("".into(), network.unwrap_or_default().into());
+        if !slots.is_empty() {
+            reserve_overhead(context, &mut memory)?;
+        }
+        Ok(self.origin.forward(context, None, body, slots, &memory).await?)
     }
 
     /// `None` if the request may be forwarded without an identity.

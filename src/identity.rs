@@ -48,6 +48,10 @@ impl Id {
         hash.is_some_and(|hash| hex::decode_to_slice(hash, &mut [0; 16]).is_ok())
     }
 
+    pub fn to_shared_str(&self) -> Rc<str> {
+        self.0.clone()
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

@@ -5,7 +5,7 @@
 
 use std::{pin::pin, rc::Rc};
 
-use futures_util::future::{Either, select};
+use futures_util::future::{Either, LocalBoxFuture, select};
 use serde_json::Value;
 
 use crate::{
@@ -114,6 +114,14 @@ pub trait WorkerRuntime: Runtime {
     /// A stream that yields what is written to the sink.
     fn create_pipe(&self, length: Option<u64>) -> Result<(Self::Stream, Self::Sink)>;
 
+    /// Takes over a WebSocket that the origin has accepted. Returns the one to give to the client.
+    fn relay_websocket(
+        &self,
+        _origin_socket: Self::Stream,
+    ) -> Result<(Self::Stream, Box<dyn WebSocketRelay>)> {
+        Err(ErrorKind::OriginFailed.with_message("the runtime has no WebSockets"))
+    }
+
     /// Reads a cache that the isolates of one location share. It may be absent, so it cannot fail.
     fn cache_get(&self, url: &str) -> impl Future<Output = Option<String>>;
     fn cache_put(&self, url: &str, text: &str, ttl: Duration) -> impl Future<Output = ()>;
@@ -183,6 +191,24 @@ pub trait ByteSink<B>: 'static {
     fn close(self);
     /// Ends the body so that the receiver sees that it is truncated.
     fn abort(self);
+}
+
+/// Passes each message from the client to the origin and back, until either side starts to close.
+pub trait WebSocketRelay {
+    fn is_closing(&self) -> bool;
+
+    /// The size of the messages that their receivers have yet to take.
+    fn get_queued_bytes(&self) -> u64;
+
+    /// Waits until it is closing, or more than `max_queued_bytes` are queued.
+    fn wait_for_change(&self, max_queued_bytes: u64) -> LocalBoxFuture<'static, ()>;
+
+    /// Acts as if one side had sent this close frame.
+    fn start_closing(&self, code: u16, reason: &str);
+
+    /// These two pass the first close frame on.
+    fn close_origin(&self);
+    fn close_client(&self);
 }
 
 /// The runtime as one Durable Object sees it.

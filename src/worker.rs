@@ -52,7 +52,7 @@ impl Worker {
         let url = Url::split(&url).unwrap_or_default();
         let gateway = self.gateway.as_ref();
         let memory = gateway.map_or_else(
-            |_| MemoryBudget::default().open_account("".into()),
+            |_| MemoryBudget::default().open_shared_account(),
             |gateway| gateway.shared_memory.clone(),
         );
         let mut body = BodyReader::new(body, headers.content_length(), &memory);

@@ -87,9 +87,17 @@ impl<R: WorkerRuntime> BodyReader<R> {
     /// For a body that the gateway itself must parse. `None` if it is longer than `max_bytes`.
     pub async fn read_to_end(&mut self, max_bytes: u64) -> Result<Option<Vec<u8>>> {
         let mut buffer = ChunkBuffer::default();
+        let mut reservation = self.reservation.account().create_reservation(Pool::Lookups);
         while let Some(chunk) = self.read_chunk().await? {
             if self.bytes_read > max_bytes {
                 return Ok(None);
+            }
+            // A body of the usual size needs no reservation, so large ones cannot fail it.
+            if !reservation.try_resize(self.bytes_read.saturating_sub(INITIAL_READ_BYTES)) {
+                self.cancel();
+                let message =
+                    format!("the isolate has no memory for {} bytes of a body", self.bytes_read);
+                return Err(ErrorKind::Stream.with_message(message));
             }
             buffer.push(chunk);
         }

@@ -13,13 +13,14 @@ use super::{
     message::{import_response, send_request},
     runtime::{Cloudflare, log_json},
     stream::{self, JsStream},
+    websocket::relay_websocket,
 };
 use crate::{
     error::{ErrorKind, Result},
     event::Event,
     http::{RequestId, USER_AGENT},
     identity::Identity,
-    platform::{Bytes, IdentifyResult, Request, Response, WorkerRuntime},
+    platform::{Bytes, IdentifyResult, Request, Response, WebSocketRelay, WorkerRuntime},
     time::Duration,
 };
 
@@ -115,6 +116,13 @@ impl WorkerRuntime for CloudflareWorker {
 
     fn create_pipe(&self, length: Option<u64>) -> Result<(JsStream, Self::Sink)> {
         stream::create_pipe(length).or_error(ErrorKind::Stream)
+    }
+
+    fn relay_websocket(
+        &self,
+        origin_socket: JsStream,
+    ) -> Result<(JsStream, Box<dyn WebSocketRelay>)> {
+        relay_websocket(origin_socket).or_error(ErrorKind::OriginFailed)
     }
 
     async fn cache_get(&self, url: &str) -> Option<String> {

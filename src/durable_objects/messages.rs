@@ -70,6 +70,12 @@ pub struct LimitRequest {
     pub placement: Placement,
 }
 
+impl LimitRequest {
+    pub fn takes_slot(&self) -> bool {
+        self.checks.iter().any(|check| check.meter.takes_slot())
+    }
+}
+
 /// Starts or extends a lease of permits for requests like `limits`. It is safe to repeat.
 #[derive(Serialize, Deserialize)]
 pub struct LeaseRequest {

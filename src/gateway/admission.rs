@@ -1,12 +1,11 @@
 //! Turns a request's limits and key into what it may do next, or into its rejection.
 
-use std::rc::Rc;
-
 use super::{
     RequestContext, SlotGuard, claim_guard::ClaimGuard, limit_client::LimitClient, replay::Replay,
 };
 use crate::{
     auth::parse_network,
+    body::{MemoryAccount, MemoryBudget},
     durable_objects::{
         CallerAddress,
         messages::{
@@ -55,8 +54,12 @@ pub enum Admission<R: WorkerRuntime> {
 }
 
 impl PendingAdmission {
-    pub fn memory_account_name(&self) -> Rc<str> {
-        [self.address.store_id.as_str(), "/", &self.address.caller.0].concat().into()
+    pub fn open_memory_account(&self, budget: &MemoryBudget) -> MemoryAccount {
+        budget.open_account(self.address.store_id.to_shared_str(), self.address.caller.0.clone())
+    }
+
+    pub fn takes_slot(&self) -> bool {
+        self.limits.takes_slot()
     }
 }
 
@@ -133,8 +136,7 @@ impl AdmissionClient {
             None => Admission::Unrecorded,
             Some((claim, result)) => interpret_claim_result(context, claim, result, body)?,
         };
-        if matches!(admission, Admission::Unrecorded | Admission::Claimed(_))
-            && limits.checks.iter().any(|check| check.meter.takes_slot())
+        if matches!(admission, Admission::Unrecorded | Admission::Claimed(_)) && limits.takes_slot()
         {
             slots.add_admitted_checks(
                 context.route,
@@ -205,8 +207,7 @@ fn ensure_timely<R: WorkerRuntime>(
     limits: &LimitRequest,
     sent_at: Timestamp,
 ) -> Result<()> {
-    let takes_slot = response.decision.denial.is_none()
-        && limits.checks.iter().any(|check| check.meter.takes_slot());
+    let takes_slot = response.decision.denial.is_none() && limits.takes_slot();
     let wait_time = match response.claim_result {
         Some(ClaimResult::Claimed { wait_time }) => wait_time,
         None if takes_slot => Duration::ZERO,

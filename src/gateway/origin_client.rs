@@ -11,10 +11,11 @@ use super::{
     recorder::{ResponseRecorder, settle_after_release},
     relay::{ResponseRelay, get_prefetch_timeout},
     request_body::BufferedUpload,
+    websocket::hold_slots_until_closed,
 };
 use crate::{
     auth::{AuthenticatedCaller, Authenticator},
-    body::MemoryAccount,
+    body::{MemoryAccount, Pool},
     error::{ErrorKind, Result},
     forwarding::{
         add_gateway_headers, find_cloudflare_error, remove_encoding_headers,
@@ -53,6 +54,9 @@ impl OriginClient {
         }
         let mut response = self.send(context, caller, headers, upload).await?;
 
+        if response.status == StatusCode::SWITCHING_PROTOCOLS {
+            return Box::pin(hold_slots_until_closed(context, response, slots, memory)).await;
+        }
         // An early response is read immediately, because the origin's next step may be a reset.
         let is_accepted = response.status.as_u16() < 300;
         let has_length = response.headers.content_length().is_some();
@@ -63,9 +67,10 @@ impl OriginClient {
             && !response.headers.contains("content-encoding")
             && !context.config.has_app();
         let is_relayed = is_early || is_observed || !slots.is_empty();
-        if !is_relayed || response.status == StatusCode::SWITCHING_PROTOCOLS {
+        let Some(memory) = &is_relayed.then(|| memory.reserve_overhead(Pool::Relays)).flatten()
+        else {
             return Ok(response);
-        }
+        };
         remove_encoding_headers(&mut response.headers);
         let prefetch_timeout = if is_early {
             context.policy().timing.origin_timeout
@@ -89,7 +94,6 @@ impl OriginClient {
         slots: &mut SlotGuard<R>,
         memory: &MemoryAccount,
     ) -> Result<Response<R>> {
-        let overhead = upload.overhead.clone();
         let send_upload = async {
             let (body, _reservation) = upload
                 .into_body(context.runtime, context.policy().timing.origin_timeout)
@@ -118,8 +122,7 @@ impl OriginClient {
             async move { !authenticator.is_credential_rejected(&runtime, &caller, &client).await }
                 .boxed_local()
         });
-        let recorder =
-            ResponseRecorder::new(context, claim, &response, caller_check, overhead, memory);
+        let recorder = ResponseRecorder::new(context, claim, &response, caller_check, memory);
         let relay =
             ResponseRelay::new(context, &mut response, slots.take(), Some(recorder), memory);
         let prefetch_timeout = get_prefetch_timeout(&response.headers);

@@ -41,7 +41,6 @@ pub struct ResponseRecorder<R: WorkerRuntime> {
     part_count: u32,
     body_length: u64,
     reservation: MemoryReservation,
-    _overhead: Rc<MemoryReservation>,
 }
 
 /// A part that has just become readable from storage.
@@ -56,7 +55,6 @@ impl<R: WorkerRuntime> ResponseRecorder<R> {
         claim: ClaimGuard<R>,
         response: &Response<R>,
         caller_check: Option<LocalBoxFuture<'static, bool>>,
-        overhead: Rc<MemoryReservation>,
         memory: &MemoryAccount,
     ) -> Self {
         Self {
@@ -76,7 +74,6 @@ impl<R: WorkerRuntime> ResponseRecorder<R> {
             part_count: 0,
             body_length: 0,
             reservation: memory.create_reservation(Pool::Buffers),
-            _overhead: overhead,
         }
     }
 

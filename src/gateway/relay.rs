@@ -3,7 +3,7 @@
 
 use std::{future::pending, pin::pin};
 
-use futures_util::future::{Either, join, maybe_done, select};
+use futures_util::future::{Either, OptionFuture, join, maybe_done, select};
 
 use super::{
     RequestContext, RequestLog, SlotGuard,
@@ -121,8 +121,12 @@ impl<R: WorkerRuntime> ResponseRelay<R> {
             let mut report_costs = pin!(maybe_done(report_costs));
             let result = {
                 let renew_claim = source.recorder.as_ref().map(ResponseRecorder::create_renewal);
-                let renew =
-                    keep_renewing(log.runtime(), source.timing.claim_ttl(), renew_claim, &slots);
+                let ttl = source.timing.claim_ttl();
+                let renew = keep_renewing(log.runtime(), ttl, async || {
+                    let renew_claim =
+                        OptionFuture::from(renew_claim.as_ref().map(|renew| renew(ttl)));
+                    join(renew_claim, slots.renew(ttl)).await;
+                });
                 match select(pin!(source.copy_to(spool)), pin!(join(&mut report_costs, renew)))
                     .await
                 {
@@ -235,20 +239,14 @@ impl<R: WorkerRuntime> OriginBody<R> {
 
 /// Keeps a claim and slots from expiring while their response streams. It starts early, since the
 /// origin may have taken most of their lifetime to send its headers.
-async fn keep_renewing<R: WorkerRuntime>(
+pub async fn keep_renewing<R: WorkerRuntime>(
     runtime: &R,
     ttl: Duration,
-    renew_claim: Option<impl AsyncFn(Duration)>,
-    slots: &SlotGuard<R>,
+    renew: impl AsyncFn(),
 ) -> std::convert::Infallible {
     runtime.sleep(FIRST_RENEWAL_DELAY).await;
     loop {
-        let renew_claim = async {
-            if let Some(renew_claim) = &renew_claim {
-                renew_claim(ttl).await;
-            }
-        };
-        join(join(renew_claim, slots.renew(ttl)), runtime.sleep(ttl / 3)).await;
+        join(renew(), runtime.sleep(ttl / 3)).await;
     }
 }
 

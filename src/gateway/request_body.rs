@@ -1,13 +1,13 @@
 //! A request's body: buffered for a keyed write, streamed otherwise, and drained if unread.
 
-use std::{mem, rc::Rc};
+use std::mem;
 
 use super::RequestContext;
 use crate::{
     auth::AuthenticatedCaller,
     body::{
-        BodyReader, BodyWriter, ChunkBuffer, MAX_INLINE_BYTES, MIN_BUFFER_BYTES, MemoryAccount,
-        MemoryReservation, Pool, UploadProxy,
+        BodyReader, BodyWriter, ChunkBuffer, MAX_INLINE_BYTES, MemoryAccount, MemoryReservation,
+        OVERHEAD_UPLOAD_BYTES, Pool, UploadProxy,
     },
     error::{ErrorKind, Result},
     gateway_error::GatewayError,
@@ -20,9 +20,6 @@ use crate::{
 
 /// The lowest average rate of an upload that has lasted longer than its idle timeout.
 const MIN_UPLOAD_BYTES_PER_SECOND: u64 = 4 << 10;
-
-/// What a keyed write reserves for as long as it lasts: its smallest read buffer and part.
-const WRITE_OVERHEAD_BYTES: u64 = 2 * MIN_BUFFER_BYTES;
 
 pub struct RequestBody<R: WorkerRuntime> {
     state: State<R>,
@@ -39,8 +36,6 @@ enum State<R: WorkerRuntime> {
 pub struct BufferedUpload<R: WorkerRuntime> {
     buffer: ChunkBuffer<R::Bytes>,
     reservation: MemoryReservation,
-    /// To keep until the write has ended.
-    pub overhead: Rc<MemoryReservation>,
 }
 
 impl<R: WorkerRuntime> RequestBody<R> {
@@ -56,16 +51,18 @@ impl<R: WorkerRuntime> RequestBody<R> {
     }
 
     /// Reads the body of a write that is to be recorded. `None` for any other request.
+    /// Such a write's overhead is added to `memory`.
     pub async fn read_keyed_write(
         &mut self,
         context: &RequestContext<'_, R>,
         caller: &AuthenticatedCaller,
-        memory: &MemoryAccount,
+        memory: &mut MemoryAccount,
     ) -> Result<Option<(ClaimRequest, BufferedUpload<R>)>, GatewayError> {
         let (policy, route) = (context.policy(), context.route);
         let Some(key) = read_idempotency_key(&policy.idempotency, route, context.headers)? else {
             return Ok(None);
         };
+        reserve_overhead(context, memory)?;
         let mut reader = BodyReader::new(self.take_unread(), self.declared_length, memory);
         let result = read_upload(context, &mut reader, memory).await;
         self.state = State::Reading(reader);
@@ -94,7 +91,8 @@ impl<R: WorkerRuntime> RequestBody<R> {
         if !can_proxy || context.config.has_app() || !UploadProxy::is_needed(self.declared_length) {
             return Ok(body);
         }
-        let reader = BodyReader::new(body, self.declared_length, memory);
+        let Some(memory) = memory.reserve_overhead(Pool::Relays) else { return Ok(body) };
+        let reader = BodyReader::new(body, self.declared_length, &memory);
         let (body, proxy) =
             UploadProxy::start(context.runtime, reader, context.policy().timing.origin_timeout)?;
         self.state = State::Proxied(proxy);
@@ -122,6 +120,23 @@ impl<R: WorkerRuntime> RequestBody<R> {
     }
 }
 
+/// For a request whose response must pass through the gateway.
+pub fn reserve_overhead<R: WorkerRuntime>(
+    context: &RequestContext<R>,
+    memory: &mut MemoryAccount,
+) -> Result<(), Rejection> {
+    *memory =
+        memory.reserve_overhead(Pool::Requests).ok_or_else(|| build_memory_rejection(context))?;
+    Ok(())
+}
+
+fn build_memory_rejection<R: WorkerRuntime>(context: &RequestContext<R>) -> Rejection {
+    Rejection::TooManyConcurrent {
+        message: "Too many large or long requests at once, retry shortly".into(),
+        retry_after: context.policy().timing.busy_retry_after,
+    }
+}
+
 async fn read_upload<R: WorkerRuntime>(
     context: &RequestContext<'_, R>,
     reader: &mut BodyReader<R>,
@@ -130,18 +145,13 @@ async fn read_upload<R: WorkerRuntime>(
     let (runtime, policy) = (context.runtime, context.policy());
     let (max_bytes, started_at) = (policy.sizes.request_bytes, runtime.now());
     let mut buffer = ChunkBuffer::default();
-    let mut reservation = memory.create_reservation(Pool::Uploads);
-    let mut overhead = memory.create_reservation(Pool::Uploads);
+    let mut reservation = memory.create_reservation(Pool::Requests);
     loop {
         if reader.min_length() > max_bytes {
             return Err(Rejection::PayloadTooLarge { max_bytes });
         }
-        if !overhead.try_resize(WRITE_OVERHEAD_BYTES) || !reservation.try_resize(reader.bytes_read)
-        {
-            return Err(Rejection::TooManyConcurrent {
-                message: "Too many large requests at once, retry shortly".into(),
-                retry_after: policy.timing.busy_retry_after,
-            });
+        if !reservation.try_resize(reader.bytes_read.saturating_sub(OVERHEAD_UPLOAD_BYTES)) {
+            return Err(build_memory_rejection(context));
         }
         let timeout = get_read_timeout(
             policy.timing.upload_idle_timeout,
@@ -151,9 +161,7 @@ async fn read_upload<R: WorkerRuntime>(
         );
         match reader.read_chunk_within(runtime, timeout).await {
             Ok(Some(chunk)) => buffer.push(chunk),
-            Ok(None) => {
-                return Ok(BufferedUpload { buffer, reservation, overhead: Rc::new(overhead) });
-            }
+            Ok(None) => return Ok(BufferedUpload { buffer, reservation }),
             Err(error) if error.kind == ErrorKind::StreamTimeout => {
                 return Err(Rejection::UploadTimeout);
             }
@@ -204,7 +212,7 @@ impl<R: WorkerRuntime> BufferedUpload<R> {
         runtime: &R,
         write_timeout: Duration,
     ) -> Result<(Body<R>, Option<MemoryReservation>)> {
-        let Self { mut buffer, mut reservation, .. } = self;
+        let Self { mut buffer, mut reservation } = self;
         if buffer.byte_length() <= MAX_INLINE_BYTES {
             return Ok((Body::Bytes(buffer.take_bytes()), Some(reservation)));
         }
@@ -215,7 +223,7 @@ impl<R: WorkerRuntime> BufferedUpload<R> {
                 if writer.write(chunk).await.is_err() {
                     return writer.finish(false);
                 }
-                reservation.try_resize(buffer.byte_length());
+                reservation.try_resize(buffer.byte_length().saturating_sub(OVERHEAD_UPLOAD_BYTES));
             }
             writer.finish(true);
         });

@@ -43,6 +43,12 @@ impl<R: WorkerRuntime> SlotGuard<R> {
         self.holds.is_empty()
     }
 
+    /// Whether a slot counts in a limit, and does not only await a reported cost.
+    pub fn has_limited_slot(&self) -> bool {
+        let mut keys = self.holds.iter().flat_map(|hold| &hold.counter_keys);
+        keys.any(|key| key.starts_with(Meter::Slots.key_prefix()))
+    }
+
     /// Moves the holds to a new guard.
     pub fn take(&mut self) -> Self {
         Self { log: self.log.clone(), holds: std::mem::take(&mut self.holds) }

@@ -33,7 +33,7 @@ struct Isolate {
 impl Isolate {
     fn new(runtime: &FakeRuntime, edits: &[(&str, Value)]) -> Self {
         let config = parse_edited_config(edits).unwrap().into();
-        let memory = MemoryBudget::default().open_account("".into());
+        let memory = MemoryBudget::default().open_shared_account();
         let headers = create_headers(&[("CF-Connecting-IP", "192.0.2.1")]);
         Self {
             runtime: runtime.clone(),

@@ -88,11 +88,13 @@ pub trait WorkerRuntime: Runtime {
     fn generate_request_id(&self) -> RequestId;
     /// Calls the origin, bypassing any cache. Redirects are returned, not followed.
     fn fetch_origin(&self, request: Request<Self>) -> impl Future<Output = Result<Response<Self>>>;
-    /// Like `fetch_origin`, for the client's own request. An app in this isolate is given `identity`.
+    /// Like `fetch_origin`, for the client's own request. An app in this isolate is given `identity`,
+    /// and is notified of a disconnect unless `is_recorded`.
     fn forward_request(
         &self,
         request: Request<Self>,
         _identity: Option<&Identity>,
+        _is_recorded: bool,
     ) -> impl Future<Output = Result<Response<Self>>> {
         self.fetch_origin(request)
     }

@@ -66,9 +66,16 @@ class AppCall {
     return this.#callbacks.hasHandledException?.() ?? false;
   }
 
-  /** @param {ReadableStream | Uint8Array | undefined} body the client's own, or what the gateway has read of it */
-  copyRequest(body) {
-    return !body || body === this.#request.body ? new Request(this.#request) : new Request(this.#request, { body });
+  /**
+   * @param {ReadableStream | Uint8Array | undefined} body the client's own, or what the gateway has read of it
+   * @param {boolean} keepsSignal
+   */
+  copyRequest(body, keepsSignal) {
+    // An undefined field is copied from the request.
+    return new Request(this.#request, {
+      body: body === this.#request.body ? undefined : body,
+      signal: keepsSignal ? undefined : null,
+    });
   }
 
   /** @param {string} url */

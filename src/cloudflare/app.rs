@@ -28,7 +28,11 @@ extern "C" {
     #[wasm_bindgen(method, getter, js_name = hasHandledException)]
     fn has_handled_exception(this: &AppCall) -> bool;
     #[wasm_bindgen(method, catch, js_name = copyRequest)]
-    fn copy_request(this: &AppCall, body: &JsValue) -> JsResult<web_sys::Request>;
+    fn copy_request(
+        this: &AppCall,
+        body: &JsValue,
+        keeps_signal: bool,
+    ) -> JsResult<web_sys::Request>;
     #[wasm_bindgen(method, catch, js_name = createLookup)]
     fn create_lookup(this: &AppCall, url: &str) -> JsResult<web_sys::Request>;
     #[wasm_bindgen(method)]
@@ -68,14 +72,16 @@ fn serialize_identity(identity: &Identity) -> Option<String> {
 }
 
 impl AppCall {
-    /// The app gets a copy of the client's request, which keeps its URL, `cf` and signal.
+    /// The app gets a copy of the client's request, which keeps its URL and `cf`. It keeps the signal
+    /// too, unless `is_recorded`: a disconnect must not leave a partial write to be replayed.
     pub async fn forward_request(
         &self,
         request: Request<CloudflareWorker>,
         identity: Option<&Identity>,
+        is_recorded: bool,
     ) -> JsResult<Response<CloudflareWorker>> {
         let pending = {
-            let copy = self.copy_request(export_body(&request.body))?;
+            let copy = self.copy_request(export_body(&request.body), !is_recorded)?;
             apply_header_edits(request, &copy)?;
             self.forward(&copy, identity.and_then(serialize_identity).as_deref())
         };

@@ -72,9 +72,10 @@ impl WorkerRuntime for CloudflareWorker {
         &self,
         request: Request<Self>,
         identity: Option<&Identity>,
+        is_recorded: bool,
     ) -> Result<Response<Self>> {
         let Some(app) = self.get_app() else { return self.fetch_origin(request).await };
-        let response = app.forward_request(request, identity).await;
+        let response = app.forward_request(request, identity, is_recorded).await;
         response.or_error(ErrorKind::OriginFailed).map_err(|error| error.context("the app threw"))
     }
 

@@ -52,7 +52,7 @@ impl OriginClient {
         if !slots.is_empty() {
             request_unencoded_app_response(context.config, &mut headers);
         }
-        let mut response = self.send(context, caller, headers, upload).await?;
+        let mut response = self.send(context, caller, headers, upload, false).await?;
 
         if response.status == StatusCode::SWITCHING_PROTOCOLS {
             return Box::pin(hold_slots_until_closed(context, response, slots, memory)).await;
@@ -101,7 +101,7 @@ impl OriginClient {
             let mut headers = context.headers.clone();
             request_decodable_response(&mut headers);
             request_unencoded_app_response(context.config, &mut headers);
-            self.send(context, Some(caller), headers, body).await
+            self.send(context, Some(caller), headers, body, true).await
         };
         let mut response = match send_upload.await {
             Ok(response) => response,
@@ -136,6 +136,7 @@ impl OriginClient {
         caller: Option<&AuthenticatedCaller>,
         mut headers: Headers,
         body: Body<R>,
+        is_recorded: bool,
     ) -> Result<Response<R>> {
         let (runtime, config) = (context.runtime, context.config);
         remove_untrusted_headers(&mut headers, &config.policy.identity);
@@ -151,8 +152,9 @@ impl OriginClient {
 
         let (timeout, sent_at) = (config.policy.timing.origin_timeout, runtime.now());
         let request = Request { method: context.method.clone(), url, headers, body };
-        let result =
-            runtime.with_timeout(timeout, runtime.forward_request(request, identity)).await;
+        let result = runtime
+            .with_timeout(timeout, runtime.forward_request(request, identity, is_recorded))
+            .await;
         context.log.add_origin_time(runtime.now() - sent_at);
         let mut response = result.ok_or_else(|| {
             let message =

@@ -12,7 +12,10 @@ pub use request::{
     ClientInfo, add_gateway_headers, read_client_request_id, remove_untrusted_headers,
     request_decodable_response, request_unencoded_app_response,
 };
-pub use response::{find_cloudflare_error, remove_encoding_headers};
+pub use response::{
+    find_cloudflare_error, get_automatic_coding, mark_manual_coding, remove_encoding_headers,
+    unmark_manual_coding,
+};
 pub use rewrite::UrlRewriter;
 
 use crate::http::Headers;

@@ -1,6 +1,6 @@
 // One request's calls from Rust to the code of the Worker that uses the library. `app.rs` is the other side.
 import { handleFetch } from "../../target/bindgen/bawaba.js";
-import { AppBodyReader } from "./app-body.js";
+import { AppBodyReader, isManuallyEncoded } from "./app-body.js";
 import { enterWasm } from "./instance.js";
 
 /** @import { Identity, IdentifyResult } from "./types.js" */
@@ -105,8 +105,16 @@ class AppCall {
   }
 
   /** @param {Response} response */
-  createBodyReader(response) {
-    return new AppBodyReader(response);
+  isManuallyEncoded(response) {
+    return isManuallyEncoded(response);
+  }
+
+  /**
+   * @param {Response} response
+   * @param {"gzip" | "brotli" | undefined} format
+   */
+  createBodyReader(response, format) {
+    return new AppBodyReader(response, format);
   }
 }
 

@@ -11,6 +11,8 @@ use super::{
     worker_runtime::CloudflareWorker,
 };
 use crate::{
+    forwarding::{get_automatic_coding, mark_manual_coding},
+    http::StatusCode,
     idempotency::EXCEPTION_HEADER,
     identity::{Id, Identity},
     platform::{Body, IdentifyResult, Request, Response},
@@ -42,7 +44,13 @@ extern "C" {
     #[wasm_bindgen(method)]
     fn identify(this: &AppCall) -> Promise;
     #[wasm_bindgen(method, catch, js_name = createBodyReader)]
-    fn create_body_reader(this: &AppCall, response: &JsValue) -> JsResult<JsValue>;
+    fn create_body_reader(
+        this: &AppCall,
+        response: &JsValue,
+        format: Option<&str>,
+    ) -> JsResult<JsValue>;
+    #[wasm_bindgen(method, catch, js_name = isManuallyEncoded)]
+    fn is_manually_encoded(this: &AppCall, response: &JsValue) -> JsResult<bool>;
 }
 
 /// `Identity` in `types.d.ts`.
@@ -85,7 +93,9 @@ impl AppCall {
             apply_header_edits(request, &copy)?;
             self.forward(&copy, identity.and_then(serialize_identity).as_deref())
         };
-        let mut response = self.import_response(await_promise(pending).await?)?;
+        // A recorded 4xx is parsed for `unstored_codes`.
+        let is_parsed = |status: StatusCode| is_recorded && status.is_client_error();
+        let mut response = self.import_response(await_promise(pending).await?, is_parsed)?;
         if self.has_handled_exception() {
             response.headers.set(EXCEPTION_HEADER, "1");
         }
@@ -98,7 +108,9 @@ impl AppCall {
     ) -> JsResult<Response<CloudflareWorker>> {
         let lookup = self.create_lookup(&request.url)?;
         apply_header_edits(request, &lookup)?;
-        self.import_response(await_promise(self.look_up(&lookup)).await?)
+        self.import_response(await_promise(self.look_up(&lookup)).await?, |status| {
+            status.is_success()
+        })
     }
 
     pub async fn call_identify(&self) -> JsResult<IdentifyResult<CloudflareWorker>> {
@@ -106,15 +118,29 @@ impl AppCall {
         Ok(match result.as_string() {
             Some(json) => IdentifyResult::Identity(json),
             None if result.is_null() => IdentifyResult::Anonymous,
-            None => IdentifyResult::Rejected(self.import_response(result)?),
+            None => IdentifyResult::Rejected(self.import_response(result, |_| false)?),
         })
     }
 
-    fn import_response(&self, message: JsValue) -> JsResult<Response<CloudflareWorker>> {
+    /// A body that the app has encoded itself keeps its bytes, unless the gateway has to parse it.
+    fn import_response(
+        &self,
+        message: JsValue,
+        is_parsed: impl Fn(StatusCode) -> bool,
+    ) -> JsResult<Response<CloudflareWorker>> {
         let mut response = import_response(message.unchecked_into())?;
-        if let Body::Stream(stream) = &mut response.body {
-            stream.set_app_reader(self.create_body_reader(&stream.message)?.unchecked_into());
+        let Body::Stream(stream) = &mut response.body else { return Ok(response) };
+        let mut format = None;
+        if let Some(coding) = get_automatic_coding(&response.headers)
+            && self.is_manually_encoded(&stream.message)?
+        {
+            if is_parsed(response.status) {
+                format = Some(if coding == "br" { "brotli" } else { coding });
+            } else {
+                mark_manual_coding(&mut response.headers, coding);
+            }
         }
+        stream.set_app_reader(self.create_body_reader(&stream.message, format)?.unchecked_into());
         Ok(response)
     }
 }

@@ -80,12 +80,13 @@ export const resendRequest = (service, url, request, headers) =>
  * @param {Headers | undefined} headers
  * @param {BodyInit | undefined} body
  * @param {Response | undefined} upgraded the origin's response, if it accepted a WebSocket
+ * @param {boolean} isEncoded whether `body` is already in its `Content-Encoding`
  */
-export const createResponse = (status, headers, body, upgraded) =>
-  new Response(body, { status, headers, webSocket: upgraded?.webSocket });
+export const createResponse = (status, headers, body, upgraded, isEncoded) =>
+  new Response(body, { status, headers, webSocket: upgraded?.webSocket, encodeBody: isEncoded ? "manual" : undefined });
 
 /**
- * The one way to keep a response's `encodeBody`, which cannot be read.
+ * Keeps a response's `encodeBody`, which has no getter.
  * @param {Response} response
  */
 export const copyResponse = (response) => new Response(response.body, response);

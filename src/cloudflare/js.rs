@@ -51,6 +51,7 @@ extern "C" {
         headers: &JsValue,
         body: &JsValue,
         upgraded: &JsValue,
+        is_encoded: bool,
     ) -> JsResult<Response>;
     #[wasm_bindgen(catch, js_name = copyResponse)]
     pub fn copy_response(response: &JsValue) -> JsResult<Response>;

@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     error::{ErrorKind, Result},
+    forwarding::unmark_manual_coding,
     http::{HeaderEdits, Headers, Method, StatusCode},
     platform::{Body, Request, Response},
 };
@@ -55,8 +56,9 @@ pub fn send_request(
 }
 
 pub fn export_response(
-    Response { status, headers, body }: Response<CloudflareWorker>,
+    Response { status, mut headers, body }: Response<CloudflareWorker>,
 ) -> JsResult<web_sys::Response> {
+    let is_encoded = unmark_manual_coding(&mut headers);
     let upgraded = match &body {
         Body::Stream(stream) if status == StatusCode::SWITCHING_PROTOCOLS => &stream.message,
         _ => UNDEFINED,
@@ -69,6 +71,7 @@ pub fn export_response(
             get_original(&edits),
             export_body(&body),
             upgraded,
+            is_encoded,
         )?,
     };
     js::edit_headers(&response.headers(), &edits.lines)?;

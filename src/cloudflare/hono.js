@@ -2,6 +2,7 @@
 import { waitUntil } from "cloudflare:workers";
 import { readIdentity, runGateway } from "./app-call.js";
 import { createBindingsResolver } from "./bindings.js";
+import { restoreRequest } from "./hono-body.js";
 
 /**
  * `identity` is null for a caller that was not identified.
@@ -42,8 +43,7 @@ export function gateway(options = {}) {
     if (lookups.has(req.raw)) return next();
 
     const ctx = getExecutionContext(context);
-    // An earlier middleware may have read the body, which Hono then has in its cache.
-    const request = req.raw.bodyUsed ? new Request(req.raw, { body: await req.arrayBuffer() }) : req.raw;
+    const request = req.raw.bodyUsed ? await restoreRequest(req) : req.raw;
     let hasAppResponse = false;
     const response = await runGateway(request, resolveBindings(env), ctx, {
       async forward(forwarded) {
@@ -59,7 +59,14 @@ export function gateway(options = {}) {
         lookups.add(lookup);
         return app.fetch(lookup, env, ctx);
       },
-      identify: identify && ((bodiless) => identify(bodiless, env, context)),
+      identify:
+        identify &&
+        (async (bodiless) => {
+          const result = await identify(bodiless, env, context);
+          if (request.bodyUsed)
+            throw new TypeError("identify read the request body; read it in an earlier middleware first");
+          return result;
+        }),
       // Throwing an HTTPException is Hono's way to send a response on purpose.
       hasHandledException: () => context.error !== undefined && !("getResponse" in context.error),
     });

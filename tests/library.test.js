@@ -2,56 +2,53 @@
 import assert from "node:assert/strict";
 import { randomUUID } from "node:crypto";
 import { once } from "node:events";
-import { mkdtempSync, rmSync } from "node:fs";
-import { tmpdir } from "node:os";
-import { join } from "node:path";
+import { createServer } from "node:http";
 import { after, describe, test } from "node:test";
-import { gunzipSync } from "node:zlib";
-import { build } from "esbuild";
+import { setTimeout as sleep } from "node:timers/promises";
+import { brotliCompressSync, brotliDecompressSync, gunzipSync, gzipSync } from "node:zlib";
 import WebSocket from "ws";
+import { HONO_VERSIONS } from "./library/hono-versions.js";
+import { startLibraryWorker } from "./library/start.js";
 import { createSharedBrowser } from "./support/browser.js";
 import { allowConnectionReset, open, runConcurrently, send, waitUntil } from "./support/client.js";
-import { ADMIN_TOKEN, isReplay, ROOT, readToml } from "./support/environment.js";
-import { startMiniflare } from "./support/miniflare.js";
+import { ADMIN_TOKEN, isReplay } from "./support/environment.js";
 import { startOrigin } from "./support/origin.js";
 
-const [directory, origin, logs] = [mkdtempSync(join(tmpdir(), "bawaba-")), await startOrigin(), []];
-await build({
-  entryPoints: [join(ROOT, "tests/library/worker.js")],
-  outfile: join(directory, "worker.js"),
-  bundle: true,
-  format: "esm",
-  external: ["cloudflare:*", "./bawaba_bg.wasm"],
-});
-const { url, miniflare, kill } = await startMiniflare(
-  {
-    directory,
-    modules: { "worker.js": join(directory, "worker.js"), "bawaba_bg.wasm": join(ROOT, "dist/bawaba_bg.wasm") },
-    compatibilityDate: readToml("wrangler.toml").compatibility_date,
-    vars: {
-      GREETING: "hello",
-      GATEWAY_TOKEN: ADMIN_TOKEN,
-      ADMIN_TOKENS: "viewer:read:named-token",
-      REMOTE_URL: origin.url,
-      POLICY: { limits: { shadow: true, plans: { pro: { requests: 77 } } } },
-    },
-    objects: { GATEWAY_INSTALL: "GatewayInstall", GATEWAY_STORE: "GatewayStore" },
+const objects = { GATEWAY_INSTALL: "GatewayInstall", GATEWAY_STORE: "GatewayStore" };
+const origin = await startOrigin();
+after(origin.close);
+const { url, miniflare, logs } = await startLibraryWorker("worker.js", {
+  vars: {
+    GREETING: "hello",
+    GATEWAY_TOKEN: ADMIN_TOKEN,
+    ADMIN_TOKENS: "viewer:read:named-token",
+    REMOTE_URL: origin.url,
+    POLICY: { limits: { shadow: true, plans: { pro: { requests: 77 } } } },
   },
-  (message) => logs.push(message),
-  { worker: { compatibilityFlags: ["service_binding_extra_handlers"] } },
-);
-const browser = await createSharedBrowser();
-after(async () => {
-  origin.close();
-  await kill();
-  rmSync(directory, { recursive: true, force: true });
-  assert.doesNotMatch(logs.join("\n"), /panic|RuntimeError|different request|hung|instance was replaced/i);
+  objects,
 });
+const browser = await createSharedBrowser();
 
 const EXPORT_BODY = `first,${"0123456789".repeat(100_000)}`;
 const getRunCount = async (key) => (await send(url, `/runs/${key}`)).json;
 const openGate = (name) => send(url, `/gates/${name}`, { method: "POST" });
 const waitForLog = (pattern) => waitUntil(() => pattern.test(logs.join("\n")), `a log line with ${pattern}`, 5000);
+
+const ENCODINGS = ["gzip", "br"].flatMap((coding) =>
+  ["manual", "automatic"].map((encodeBody) => ({
+    coding,
+    encodeBody,
+    query: `coding=${coding}&encodeBody=${encodeBody}`,
+  })),
+);
+const DECODERS = { gzip: gunzipSync, br: brotliDecompressSync, identity: (body) => body };
+const decodeBody = ({ headers, body }) => DECODERS[headers["content-encoding"] ?? "identity"](body);
+
+/** The gateway may drop an automatic coding, but never one that the app has applied. */
+function assertEncodedBody(response, expectedBody, { coding, encodeBody, query }) {
+  if (encodeBody === "manual") assert.equal(response.headers["content-encoding"], coding, query);
+  assert.ok(decodeBody(response).equals(Buffer.from(expectedBody)), query);
+}
 
 /** A caller in a store of its own. */
 function createCaller(entry, fields) {
@@ -71,7 +68,7 @@ function createCaller(entry, fields) {
   };
 }
 
-for (const entry of ["withGateway", "hono"]) {
+for (const entry of ["withGateway", ...Object.keys(HONO_VERSIONS)]) {
   describe(entry, () => {
     test("the app gets the client's URL, host, cf and body, its own env, and the identity", async () => {
       const caller = createCaller(entry, { storeId: "a store/1", userId: 7 });
@@ -152,14 +149,100 @@ for (const entry of ["withGateway", "hono"]) {
       assert.equal((await caller.get("/export")).text, EXPORT_BODY);
     });
 
-    test("an encoded body is intact when it is passed on, recorded and replayed", async () => {
-      const [caller, headers] = [createCaller(entry), { "accept-encoding": "gzip" }];
-      const decode = ({ headers, body }) => String(headers["content-encoding"] ? gunzipSync(body) : body);
-      for (const path of ["/gzip/automatic", "/gzip/manual"]) {
-        const key = randomUUID();
-        const responses = [await caller.get(path, headers), await caller.post(path, key, "", headers)];
-        responses.push(await caller.post(path, key, "", headers));
-        assert.deepEqual(responses.map(decode), Array(3).fill("plain text"), path);
+    /** Disconnects while the handler watches its signal. Returns the gate and the path with its query. */
+    async function disconnectRequest(caller, method, path, key) {
+      const gate = randomUUID();
+      const target = `${path}&gate=${gate}`;
+      const pending = caller.openRequest(method, target, { "idempotency-key": key });
+      await waitUntil(() => getRunCount(`${gate}-started`));
+      if (path.endsWith("stream")) await waitUntil(() => pending.received() === "first,");
+      // Until it writes, workerd detects only a reset.
+      pending.request.socket.resetAndDestroy();
+      return { gate, target };
+    }
+
+    test("a disconnect does not abort a recorded write's signal", async () => {
+      for (const [path, expectedBody] of [
+        ["/signal?", "completed"],
+        ["/signal?stream", "first,completed"],
+      ]) {
+        const [caller, key] = [createCaller(entry), randomUUID()];
+        const { gate, target } = await disconnectRequest(caller, "POST", path, key);
+        await sleep(200);
+        await openGate(gate);
+        const replay = await caller.post(target, key, "");
+        assert.deepEqual([replay.text, isReplay(replay), await getRunCount(key)], [expectedBody, true, 1]);
+      }
+    });
+
+    test("a disconnect aborts the signal of a request that is not recorded", async () => {
+      for (const [method, path, key] of [
+        ["GET", "/signal?", randomUUID()],
+        ["GET", "/signal?stream"],
+        ["GET", "/signal/slot?"],
+        ["POST", "/signal?"],
+        ["POST", "/signal/unrecorded?", randomUUID()],
+      ]) {
+        const { gate } = await disconnectRequest(createCaller(entry), method, path, key);
+        await waitUntil(() => getRunCount(`${gate}-aborted`), `the signal of ${method} ${path} to abort`, 5000);
+      }
+    });
+
+    test("an encoded body is intact when it is passed on, holds a slot, is recorded and is replayed", async () => {
+      const caller = createCaller(entry);
+      for (const encoding of ENCODINGS) {
+        for (const path of ["/encoded", "/encoded/slot"]) {
+          assertEncodedBody(await caller.get(`${path}?${encoding.query}`), "plain text", encoding);
+        }
+        // The last is content that looks encoded.
+        for (const [suffix, body] of [
+          ["", "plain text"],
+          ["", ""],
+          ["&large", EXPORT_BODY],
+          ["", gzipSync("archive")],
+        ]) {
+          const key = randomUUID();
+          const post = () => caller.post(`/encoded?${encoding.query}${suffix}`, key, suffix ? "" : body);
+          const [first, replay] = [await post(), await post()];
+          assertEncodedBody(first, body, encoding);
+          assertEncodedBody(replay, body, encoding);
+          assert.ok(isReplay(replay) && replay.body.equals(first.body), encoding.query);
+        }
+      }
+    });
+
+    test("a manually encoded stream is sent byte for byte as it is produced", async () => {
+      const [caller, key, gate] = [createCaller(entry), randomUUID(), randomUUID()];
+      const pending = caller.openRequest("POST", `/precompressed?gate=${gate}`, { "idempotency-key": key });
+      await waitUntil(() => pending.received() === "first,");
+      await openGate(gate);
+      for (const { headers, text } of [await pending.done, await caller.post(`/precompressed?gate=${gate}`, key, "")]) {
+        assert.deepEqual([headers["content-encoding"], text === EXPORT_BODY], ["br", true]);
+      }
+    });
+
+    test("an encoded lookup is parsed, and an encoded rejection by a lookup or by identify is intact", async () => {
+      for (const encoding of ENCODINGS) {
+        const lookUp = (token) =>
+          createCaller(`${entry}-lookup`).get("/orders", { authorization: `Bearer ${token}?${encoding.query}` });
+        assert.equal((await lookUp("valid")).json.identity?.storeId, "looked-up", encoding.query);
+        // The second rejection is cached.
+        for (const _ of [1, 2]) assertEncodedBody(await lookUp("invalid"), "unknown token", encoding);
+        const rejection = await createCaller(entry).get(`/orders?${encoding.query}`, { "x-caller": "reject-encoded" });
+        assertEncodedBody(rejection, "revoked", encoding);
+      }
+    });
+
+    test("unstored_codes applies to an encoded 4xx, and any other is replayed", async () => {
+      const caller = createCaller(entry);
+      for (const { query } of ENCODINGS) {
+        for (const code of ["no_credit", "invalid"]) {
+          const [key, body] = [randomUUID(), JSON.stringify({ code })];
+          const post = () => caller.post(`/encoded?${query}&status=402`, key, body);
+          const responses = [await post(), await post()];
+          assert.deepEqual(responses.map(decodeBody).map(String), [body, body], query);
+          assert.equal(isReplay(responses[1]), code === "invalid", query);
+        }
       }
     });
 
@@ -177,7 +260,7 @@ for (const entry of ["withGateway", "hono"]) {
     test("an exception is an unknown outcome, as is a status that Cloudflare uses for an unreachable origin", async () => {
       const caller = createCaller(entry);
       for (const [path, status] of [
-        ["/throw", entry === "hono" ? 503 : 502],
+        ["/throw", entry === "withGateway" ? 502 : 503],
         ["/status/521", 521],
       ]) {
         const key = randomUUID();
@@ -259,6 +342,32 @@ test("Hono: an HTTPException is a response, and is replayed", async () => {
   await caller.post("/forbidden", key);
   const replay = await caller.post("/forbidden", key);
   assert.deepEqual([replay.status, replay.text, isReplay(replay)], [403, "not yours", true]);
+});
+
+test("a recorded body's encoding is detected whatever else its Response holds, and if it was fetched", async (t) => {
+  const server = createServer((request, response) => {
+    const coding = request.url.slice(1);
+    response.writeHead(200, { "content-encoding": coding, "set-cookie": ["a=1", "b=2"] });
+    response.end((coding === "br" ? brotliCompressSync : gzipSync)("plain text"));
+  });
+  await once(server.listen(0, "127.0.0.1"), "listening");
+  t.after(() => server.close().closeAllConnections());
+  const worker = await startLibraryWorker("worker.js", { bare: true, objects });
+  const inits = [{ statusText: "" }, { statusText: "Custom" }, { status: 201, cf: { city: "عمان", list: [1.5] } }];
+  for (const encoding of ENCODINGS) {
+    for (const path of [
+      ...inits.map((init) => `/encoded?init=${encodeURIComponent(JSON.stringify(init))}`),
+      `/proxy?url=http://127.0.0.1:${server.address().port}/${encoding.coding}`,
+    ]) {
+      const headers = { ...createCaller("withGateway").headers, "idempotency-key": randomUUID() };
+      const response = await send(worker.url, `${path}&${encoding.query}`, {
+        method: "POST",
+        headers,
+        body: "plain text",
+      });
+      assertEncodedBody(response, "plain text", encoding);
+    }
+  }
 });
 
 test("the app's other handlers are kept", async () => {

@@ -1,8 +1,8 @@
 // One app behind the library, in the way that the request's X-Entry header selects.
 import { getIdentity, withGateway } from "bawaba";
 import { gateway } from "bawaba/hono";
-import { Hono } from "hono";
 import { HTTPException } from "hono/http-exception";
+import { HONO_VERSIONS } from "./hono-versions.js";
 
 export { Install as GatewayInstall, Store as GatewayStore } from "bawaba";
 
@@ -15,9 +15,14 @@ const policy = {
     window: "day",
     plans: { free: { requests: 3 }, pro: { requests: 1000 } },
     install: { requests: 2 },
-    rules: { exports: { routes: ["GET /export"], at_once: 1 } },
+    rules: { exports: { routes: ["GET /export", "GET /encoded/slot", "GET /signal/slot"], at_once: 1 } },
   },
-  idempotency: { at_most_once: true },
+  idempotency: {
+    at_most_once: true,
+    unrecorded: ["POST /signal/unrecorded"],
+    error_code: "code",
+    unstored_codes: ["no_credit"],
+  },
 };
 const lookupPolicy = {
   identity: { look_up: "/whoami", store_id: "storeId", key_id: "keyId" },
@@ -30,6 +35,7 @@ async function identify(request) {
   await request.text();
   if (caller === "throw") throw new Error("the key table is unreachable");
   if (caller === "reject") return new Response("revoked", { status: 401, headers: { "x-reason": "revoked" } });
+  if (caller === "reject-encoded") return encodeResponse(request, new Response("revoked", { status: 401 }));
   return JSON.parse(caller);
 }
 
@@ -48,6 +54,25 @@ function createStream(gate, shouldFail) {
   });
 }
 
+/** The query's `coding` and `encodeBody` select the encoding, and `init` adds fields. A lookup has no query, so its token holds them. */
+function encodeResponse(request, { body, status }) {
+  const query = new URL(request.url).search || request.headers.get("authorization")?.split("?")[1];
+  const { coding, encodeBody, init: extraInit = "{}" } = Object.fromEntries(new URLSearchParams(query));
+  if (!coding) return new Response(body, { status });
+  const compressor = encodeBody === "manual" && new CompressionStream(coding === "br" ? "brotli" : coding);
+  const init = { status, headers: { "content-encoding": coding }, encodeBody, ...JSON.parse(extraInit) };
+  return new Response(compressor ? body.pipeThrough(compressor) : body, init);
+}
+
+/** Stops when the signal aborts or the gate opens, and counts a run under `GATE-aborted` or `GATE-completed`. */
+async function watchSignal({ signal }, gate) {
+  runCounts.set(`${gate}-started`, 1);
+  while (!signal.aborted && !openGates.has(gate)) await scheduler.wait(5);
+  const outcome = signal.aborted ? "aborted" : "completed";
+  runCounts.set(`${gate}-${outcome}`, 1);
+  return outcome;
+}
+
 async function handleRequest(request, env, ctx, identity) {
   const { pathname, searchParams } = new URL(request.url);
   const [, route, name] = pathname.split("/");
@@ -58,10 +83,13 @@ async function handleRequest(request, env, ctx, identity) {
       return Response.json(runCounts.get(name) ?? 0);
     case "gates":
       return Response.json(openGates.add(name).size);
-    case "whoami":
-      return request.headers.get("authorization") === "Bearer valid"
+    case "whoami": {
+      const token = request.headers.get("authorization");
+      const response = token.startsWith("Bearer valid")
         ? Response.json({ storeId: "looked-up", keyId: "key" })
         : new Response("unknown token", { status: 401 });
+      return encodeResponse(request, response);
+    }
     case "export":
       return new Response(createStream(searchParams.get("gate"), searchParams.has("fail")));
     case "throw":
@@ -72,10 +100,29 @@ async function handleRequest(request, env, ctx, identity) {
       return new Response(null, { status: Number(name) });
     case "redirect":
       return Response.redirect("https://example.com/next", 303);
-    case "gzip": {
-      const [text, headers] = [new Response("plain text").body, { "content-encoding": "gzip" }];
-      if (name === "automatic") return new Response(text, { headers });
-      return new Response(text.pipeThrough(new CompressionStream("gzip")), { headers, encodeBody: "manual" });
+    case "encoded": {
+      const body = searchParams.has("large") ? createStream() : await request.arrayBuffer();
+      const status = Number(searchParams.get("status") ?? 200);
+      return encodeResponse(request, new Response(request.method === "GET" ? "plain text" : body, { status }));
+    }
+    case "proxy":
+      return fetch(searchParams.get("url"), { encodeResponseBody: searchParams.get("encodeBody") });
+    case "precompressed": {
+      const headers = { "content-encoding": "br" };
+      return new Response(createStream(searchParams.get("gate")), { headers, encodeBody: "manual" });
+    }
+    case "signal": {
+      const pending = watchSignal(request, searchParams.get("gate"));
+      ctx.waitUntil(pending);
+      if (!searchParams.has("stream")) return new Response(await pending);
+      const stream = new ReadableStream({
+        start: (controller) => controller.enqueue(encoder.encode("first,")),
+        async pull(controller) {
+          controller.enqueue(encoder.encode(await pending));
+          controller.close();
+        },
+      });
+      return new Response(stream);
     }
     case "socket": {
       const [client, server] = Object.values(new WebSocketPair());
@@ -103,7 +150,7 @@ const app = {
   },
 };
 
-function createHonoApp(options) {
+function createHonoApp(Hono, options) {
   const hono = new Hono();
   hono.use(async (context, next) => {
     context.header("X-Before", "set");
@@ -120,15 +167,17 @@ function createHonoApp(options) {
 
 const entries = {
   withGateway: withGateway(app, { policy, identify, bindings }),
-  hono: createHonoApp({ policy, identify, bindings }),
   "withGateway-lookup": withGateway(app, { policy: () => lookupPolicy, bindings }),
-  "hono-lookup": createHonoApp({ policy: lookupPolicy, bindings }),
   "policy-variable": withGateway(app, { identify, bindings }),
   "two-sources": withGateway(app, { policy: lookupPolicy, identify, bindings }),
   origin: withGateway({}, { policy, identify, bindings, origin: (env) => env.REMOTE_URL }),
   "wrong-binding": { fetch: () => withGateway(app, { bindings: { ...bindings, STORE: "OTHER" } }) },
   "missing-binding": { fetch: (request, _, ctx) => entries.withGateway.fetch(request, {}, ctx) },
 };
+for (const [name, { Hono }] of Object.entries(HONO_VERSIONS)) {
+  entries[name] = createHonoApp(Hono, { policy, identify, bindings });
+  entries[`${name}-lookup`] = createHonoApp(Hono, { policy: lookupPolicy, bindings });
+}
 
 export default {
   ...entries.withGateway,

@@ -1,6 +1,7 @@
 // `bawaba check`. The Worker's own code validates POLICY and ORIGIN_URL; this module validates their deployment.
 import { isIP } from "node:net";
 import { findOriginError, findPolicyError } from "../dist/rules.js";
+import { findCompatibilityErrors } from "./compatibility.js";
 import { loadWrangler } from "./config.js";
 
 /** Cloudflare's limit on one variable. */
@@ -34,6 +35,7 @@ export function checkSettings(settings, options) {
   const { entry, modulePolicy } = options;
   const isLibrary = entry.usesLibrary || modulePolicy !== undefined;
   return [
+    ...[...findCompatibilityErrors(settings)].map(createError),
     ...checkVariables(settings),
     // In a Worker that has code of its own, the other variables belong to that code.
     ...(isLibrary

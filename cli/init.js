@@ -3,6 +3,8 @@ import { existsSync, writeFileSync } from "node:fs";
 import { dirname, join, relative } from "node:path";
 import { findOriginError } from "../dist/rules.js";
 import { describeAdditions } from "./additions.js";
+import { findCompatibilityErrors } from "./compatibility.js";
+import { readRawConfig } from "./config.js";
 import { readTemplate, renderConfig } from "./starter.js";
 
 /** In wrangler's order of preference. */
@@ -17,7 +19,10 @@ export function runInit(options, logger) {
   if (originError) throw new Error(originError.replace("ORIGIN_URL", "--origin"));
 
   const configPath = options.config ?? CONFIG_NAMES.find((name) => existsSync(name));
-  if (configPath) return logger.log(describeAdditions(configPath, options));
+  if (configPath) {
+    logger.log(describeAdditions(configPath, options));
+    return warnOfCompatibility(configPath, logger);
+  }
 
   const files = { "wrangler.jsonc": renderConfig(options), "worker.js": readTemplate("worker.js") };
   if (existsSync("worker.js")) {
@@ -33,6 +38,21 @@ export function runInit(options, logger) {
   const overridingPath = findOverridingConfig();
   if (overridingPath) {
     logger.error(`warning: wrangler reads ${overridingPath} instead; pass --config wrangler.jsonc to every command`);
+  }
+}
+
+/**
+ * @param {string} configPath
+ * @param {import("./commands.js").Logger} logger
+ */
+function warnOfCompatibility(configPath, logger) {
+  const { env = {}, ...topLevel } = readRawConfig(configPath);
+  const topLevelMessages = [...findCompatibilityErrors(topLevel)];
+  for (const message of topLevelMessages) logger.error(`${configPath}: warning: ${message}`);
+  for (const [name, environment] of Object.entries(env)) {
+    for (const message of findCompatibilityErrors({ ...topLevel, ...environment })) {
+      if (!topLevelMessages.includes(message)) logger.error(`${configPath} (env.${name}): warning: ${message}`);
+    }
   }
 }
 

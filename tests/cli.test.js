@@ -62,6 +62,48 @@ test("check names the field path and the fix of an error", (t) => {
   }
 });
 
+test("check rejects a compatibility_date that is malformed or impossible", (t) => {
+  for (const date of [
+    "2026-6-1",
+    "2026/12/01",
+    "12-01-2026",
+    "2026-12",
+    "2026-12-01T00:00:00Z",
+    " 2026-12-01",
+    "latest",
+    "2026-02-30",
+    "2027-02-29",
+    "2026-13-01",
+  ]) {
+    assertResult(runWithConfig(t, { compatibility_date: date }), 1, /compatibility_date.*YYYY-MM-DD/);
+  }
+});
+
+test("check rejects a compatibility_date or a flag that disables what the gateway needs", (t) => {
+  const check = (date, flags = []) => runWithConfig(t, { compatibility_date: date, compatibility_flags: flags });
+  const flags = ["enable_weak_ref", "delete_all_deletes_alarm"];
+  assert.deepEqual(
+    [check("2026-02-24"), check("2025-05-05", [flags[1]]), check("2024-11-11", flags)],
+    [VALID, VALID, VALID],
+  );
+  for (const [result, expectedOutput] of [
+    [
+      check("2026-02-23"),
+      /error: compatibility_date: 2026-02-23 .*2026-02-24 or later, or add delete_all_deletes_alarm to/,
+    ],
+    [check("2025-05-04", [flags[1]]), /use 2025-05-05 or later, or add enable_weak_ref to/],
+    [check("2024-11-10", [...flags, "cache_option_enabled"]), /2024-11-10 is too old.*use 2026-02-24 or later$/],
+    [check("2026-12-01", ["delete_all_preserves_alarm"]), /error: compatibility_flags: .*delete_all_preserves_alarm/],
+    [check("2026-12-01", ["cache_option_disabled"]), /error: compatibility_flags: .*cache_option_disabled/],
+    [
+      runWithConfig(t, { env: { old: { compatibility_date: "2025-01-01" } } }, "check --env old"),
+      /2025-01-01 is too old/,
+    ],
+  ]) {
+    assertResult(result, 1, expectedOutput);
+  }
+});
+
 test("check names the field of an error in a rule", (t) => {
   for (const [valid, invalid, expectedOutput] of [
     ['"POST /batch" = 10', '"POST /batch" = 1001', /rules.daily.cost: .*costs 1001.*above the limit of 1000/],

@@ -160,3 +160,21 @@ test("the lines for a TOML project extend its tables or its inline lists", (t) =
     assert.match(result.config, declarations ? /tag = "v2"/ : /tag = "v1"/);
   }
 });
+
+test("init in an existing project reports each compatibility_date that is too old", (t) => {
+  const runInit = (fields) =>
+    runIn(createDirectory(t, { "wrangler.json": JSON.stringify({ ...JSON_HEADER, ...fields }) }), "init");
+  const getWarnings = (fields) => runInit(fields).output.match(/^wrangler\.json.*: warning: .*?(?= is )/gm);
+  assertResult(runInit({ compatibility_date: "2025-06-01" }), 0, /2025-06-01 is too old.*2026-02-24 or later/);
+  assert.equal(
+    getWarnings({ compatibility_date: "2025-06-01", compatibility_flags: ["delete_all_deletes_alarm"] }),
+    null,
+  );
+  assert.deepEqual(getWarnings({ env: { current: {}, old: { compatibility_date: "2024-01-01" } } }), [
+    "wrangler.json (env.old): warning: compatibility_date: 2024-01-01",
+  ]);
+  assert.deepEqual(getWarnings({ compatibility_date: "2024-01-01", env: { inheriting: {} } }), [
+    "wrangler.json: warning: compatibility_date: 2024-01-01",
+  ]);
+  assertResult(runInit({ compatibility_date: undefined }), 0, /compatibility_date: is not set/);
+});

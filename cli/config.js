@@ -3,6 +3,7 @@ import { readFileSync, statSync } from "node:fs";
 import { createRequire } from "node:module";
 import { relative } from "node:path";
 import { parseEnv } from "node:util";
+import { assertUtf8 } from "./encoding.js";
 
 /**
  * The wrangler options that select the configuration.
@@ -47,7 +48,20 @@ export function readSettings({ config, env, "env-file": envFiles, var: assignmen
 /** @param {{ config?: string, env?: string }} args */
 function readConfig(args) {
   // `wrangler deploy` follows the redirect that a build tool leaves in .wrangler/deploy/config.json.
-  return callWrangler((wrangler) => wrangler.unstable_readConfig(args, { useRedirectIfAvailable: true }));
+  const options = { useRedirectIfAvailable: true };
+  // An encoding error can cause a validation error, so it is reported first.
+  parseConfigFile(args, options);
+  return callWrangler((wrangler) => wrangler.unstable_readConfig(args, options));
+}
+
+/**
+ * @param {{ config?: string }} args
+ * @param {{ useRedirectIfAvailable?: boolean }} [options]
+ */
+function parseConfigFile(args, options) {
+  const file = callWrangler((wrangler) => wrangler.experimental_readRawConfig(args, options));
+  for (const path of new Set([file.userConfigPath, file.configPath])) assertUtf8(path);
+  return file.rawConfig;
 }
 
 /**
@@ -56,7 +70,7 @@ function readConfig(args) {
  * @returns {import("wrangler").Unstable_RawConfig}
  */
 export function readRawConfig(config) {
-  return callWrangler((wrangler) => wrangler.experimental_readRawConfig({ config }).rawConfig);
+  return parseConfigFile({ config });
 }
 
 /**
@@ -67,7 +81,9 @@ function callWrangler(call) {
   try {
     return call(loadWrangler());
   } catch (cause) {
-    throw new Error(formatWranglerError(/** @type {WranglerError} */ (cause)), { cause });
+    const error = /** @type {WranglerError} */ (cause);
+    assertUtf8(error.location?.file);
+    throw new Error(formatWranglerError(error), { cause });
   }
 }
 

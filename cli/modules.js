@@ -3,6 +3,7 @@ import { readFileSync } from "node:fs";
 import { createRequire } from "node:module";
 import { basename, resolve } from "node:path";
 import { compileFunction } from "node:vm";
+import { assertUtf8 } from "./encoding.js";
 
 /**
  * What a Worker's entry file does with this package.
@@ -16,8 +17,15 @@ function bundleModule(options) {
   /** @type {typeof import("esbuild")} */
   const esbuild = createRequire(createRequire(import.meta.url).resolve("wrangler"))("esbuild");
   const absWorkingDir = process.cwd();
-  return esbuild.buildSync({ ...options, absWorkingDir, bundle: true, write: false, logLevel: "silent" }).outputFiles[0]
-    .text;
+  const { outputFiles, metafile } = esbuild.buildSync({
+    ...options,
+    absWorkingDir,
+    bundle: true,
+    write: false,
+    metafile: true,
+    logLevel: "silent",
+  });
+  return { code: outputFiles[0].text, inputPaths: Object.keys(metafile.inputs) };
 }
 
 /**
@@ -41,13 +49,21 @@ export function loadPolicy(path) {
     if (name.startsWith("bawaba")) return {};
     throw new Error(`imports ${name}, which exists only in a Worker; move the policy to a module of its own`);
   };
+  /** @type {(string | undefined)[]} */
+  let sourcePaths = [];
   try {
     // As an entry point, a JSON file would have no exports.
     const stdin = { contents: `module.exports = require(${JSON.stringify(resolve(path))});`, resolveDir: "." };
-    const code = bundleModule({ stdin, format: "cjs", external: ["bawaba", "cloudflare:*"] });
+    const { code, inputPaths } = bundleModule({ stdin, format: "cjs", external: ["bawaba", "cloudflare:*"] });
+    sourcePaths = inputPaths;
     compileFunction(code, ["module", "exports", "require"])(module, module.exports, requireExternal);
   } catch (cause) {
-    throw new Error(formatModuleError(path, /** @type {Error} */ (cause)), { cause });
+    const error = /** @type {Error & Partial<import("esbuild").BuildFailure>} */ (cause);
+    sourcePaths.push(error.errors?.[0]?.location?.file);
+    throw new Error(formatModuleError(path, error), { cause });
+  } finally {
+    // An encoding error replaces the error that it caused. A dependency's encoding is not the user's to fix.
+    for (const sourcePath of sourcePaths) if (!sourcePath?.includes("node_modules/")) assertUtf8(sourcePath);
   }
   const { exports } = module;
   const policy = exports.__esModule ? (exports.policy ?? exports.default) : exports;
@@ -95,7 +111,7 @@ function readEntryCode(path) {
   if (resolve(path) === resolve(import.meta.dirname, "../dist/worker.js")) return "";
   try {
     const external = ["*.wasm", "*.html", "*.txt", "*.sql", "*.bin"];
-    return bundleModule({ entryPoints: [resolve(path)], format: "esm", packages: "external", external });
+    return bundleModule({ entryPoints: [resolve(path)], format: "esm", packages: "external", external }).code;
   } catch {
     // The file may need the project's own build first. Wrangler reports any real error in it.
     return "";

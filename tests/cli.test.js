@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { test } from "node:test";
 import { stringify } from "smol-toml";
 import { STARTER } from "./helpers/scenarios.js";
-import { assertResult, createDirectory, runIn } from "./support/cli.js";
+import { assertResult, createDirectory, encodeAsNonUtf8, runIn } from "./support/cli.js";
 import { readPage } from "./support/docs.js";
 import { ROOT, readConfig, readToml } from "./support/environment.js";
 import { createTempDirectory, runCommand } from "./support/process.js";
@@ -102,6 +102,26 @@ test("check rejects a compatibility_date or a flag that disables what the gatewa
   ]) {
     assertResult(result, 1, expectedOutput);
   }
+});
+
+test("check, explain and init reject a configuration that is not UTF-8, and accept a byte order mark", (t) => {
+  const config = createConfig({ vars: { NOTE: "café" } });
+  const json = JSON.stringify(config, null, 2);
+  for (const [name, text] of [
+    ["wrangler.toml", stringify(config)],
+    ["wrangler.json", json],
+    ["wrangler.jsonc", json],
+  ]) {
+    const run = (contents, commandLine) => runIn(createDirectory(t, { [name]: contents }), commandLine);
+    for (const commandLine of ["check", `check ${name}`, "explain GET /v1/orders", "init"]) {
+      assert.deepEqual(run(`\u{feff}${text}`, commandLine), { ...run(text, commandLine), code: 0 });
+      for (const contents of encodeAsNonUtf8(text)) {
+        assertResult(run(contents, commandLine), 1, new RegExp(`^bawaba: ${name}:\\d+: is not UTF-8; save`));
+      }
+    }
+  }
+  const directory = createDirectory(t, { "wrangler.toml": Buffer.from("\n\n# café", "latin1") });
+  assertResult(runIn(directory, "check"), 1, /wrangler.toml:3: is not UTF-8/);
 });
 
 test("check names the field of an error in a rule", (t) => {

@@ -1,7 +1,7 @@
 // `bawaba check` and `explain` with a policy module, and in a project that uses the library.
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { assertResult, createDirectory, runIn } from "./support/cli.js";
+import { assertResult, createDirectory, encodeAsNonUtf8, runIn } from "./support/cli.js";
 
 /** It has no identity source, and its rule needs an identity's user. */
 const POLICY = { limits: { rules: { api: { requests: 77, per: "user" } } } };
@@ -67,6 +67,25 @@ test("check names the cause of a module's error", (t) => {
     assertResult(runIn(createDirectory(t, { [name]: text }), `check ${name}`), 1, expectedOutput);
   }
   assertResult(runIn(createDirectory(t, {}), "check missing.ts"), 1, /missing.ts: Could not resolve/);
+});
+
+test("check and explain reject a module that is not UTF-8, or imports one, and accept a byte order mark", (t) => {
+  const json = JSON.stringify({ limits: { rules: { api: { requests: 77, message: "café" } } } });
+  for (const [name, text] of [
+    ["policy.json", json],
+    ["policy.js", `export default ${json};`],
+    ["policy.ts", `export default ${json};`],
+  ]) {
+    const importer = `export { default } from "./${name}";`;
+    const run = (contents, commandLine) =>
+      runIn(createDirectory(t, { [name]: contents, "index.js": importer }), commandLine);
+    for (const commandLine of [`check ${name}`, "check index.js", `explain --json --policy ${name} GET /orders`]) {
+      assert.deepEqual(run(`\u{feff}${text}`, commandLine), { ...run(text, commandLine), code: 0 });
+      for (const contents of encodeAsNonUtf8(text)) {
+        assertResult(run(contents, commandLine), 1, new RegExp(`${name}:1: is not UTF-8; save`));
+      }
+    }
+  }
 });
 
 test("check accepts withGateway with a policy module, renamed bindings and variables of its own", (t) => {

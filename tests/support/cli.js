@@ -33,3 +33,14 @@ export function assertResult({ code, output }, expectedCode, expectedOutput) {
   assert.match(output, expectedOutput);
   assert.equal(code, expectedCode, output);
 }
+
+/** `text` in Latin-1, in Windows-1256 with an Arabic word for "café", and in UTF-16, also without a BOM or an accent. */
+export function encodeAsNonUtf8(text) {
+  return [
+    Buffer.from(text, "latin1"),
+    Buffer.from(text.replace("café", "\xd4\xc7\xed"), "latin1"),
+    Buffer.from(`\u{feff}${text}`, "utf16le"),
+    Buffer.from(`\u{feff}${text}`, "utf16le").swap16(),
+    Buffer.from(text.replace("café", "tea"), "utf16le"),
+  ];
+}

@@ -2,9 +2,8 @@
 import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
 import { test } from "node:test";
-import { setTimeout as sleep } from "node:timers/promises";
-import { createStream, KIB, startRequest, waitBriefly, withTimeout } from "./helpers/scenarios.js";
-import { runConcurrently, waitUntil } from "./support/client.js";
+import { createStream, KIB, startRequest, withTimeout } from "./helpers/scenarios.js";
+import { countStatuses, runConcurrently, runPooled, waitUntil } from "./support/client.js";
 import {
   assertRejection,
   createEnvironment,
@@ -14,10 +13,10 @@ import {
   SECOND,
 } from "./support/environment.js";
 import { measurePeakMemory } from "./support/memory.js";
-import { respondWith } from "./support/origin.js";
+import { createGate, respondWith } from "./support/origin.js";
 
 const environment = await createSharedEnvironment();
-const noise = randomBytes(20 * MIB);
+const noise = randomBytes(32 * MIB);
 const TRANSFER_TIMEOUT = 12 * SECOND;
 
 const createCallers = (environment, count, options) =>
@@ -28,20 +27,53 @@ function disconnectAfter(t, calls) {
   t.after(async () => {
     for (const { request } of calls) request.destroy();
     await environment.advance(200 * SECOND);
-    await sleep(200);
+    await environment.waitUntilIdle();
   });
 }
 
-/** Opens `connectionCount` keyed uploads for each of `callers`, which stall after `sentLength` bytes. */
-async function stallUploads(t, callers, { connectionCount, declaredLength, sentLength }) {
+/** Opens `connectionCount` keyed uploads for each of `callers`, and waits until each has stalled after `sentLength` bytes. */
+async function stallUploads(
+  environment,
+  callers,
+  { connectionCount = 1, sentLength, declaredLength = sentLength + 1 },
+) {
+  // A rejected upload is then drained for as long as it takes, so every byte is read.
+  await environment.holdLongTimers();
+  await runPooled(callers.length, 8, (index) => callers[index].get());
   const headers = { "content-length": declaredLength };
   const calls = callers.flatMap((caller) =>
     Array.from({ length: connectionCount }, (_, index) => caller.open("POST", "/v1/x", { key: `k${index}`, headers })),
   );
-  disconnectAfter(t, calls);
-  for (const { request } of calls) request.write(noise.subarray(0, sentLength));
-  await waitBriefly(() => callers.every((caller) => caller.lookups.length > 0));
-  await sleep(600);
+  const writeBodies = () => {
+    for (const { request } of calls) request.write(noise.subarray(0, sentLength));
+  };
+  await environment.waitForIncrement("bytesRead", writeBodies, calls.length * sentLength);
+  return calls;
+}
+
+const sendWrite = (caller, length) => caller.post("/v1/orders", { body: noise.subarray(0, length) });
+
+async function assertNoMemory(caller, length) {
+  assertRejection(await sendWrite(caller, length), 429, "too_many_concurrent", /large or long requests/);
+}
+
+/** The origin holds the writes until all 30 have arrived. */
+async function assertSmallWritesSucceed(caller) {
+  const origin = createGate();
+  const responses = runConcurrently(30, () => caller.post("/v1/orders", { body: noise.subarray(0, 16 * KIB), origin }));
+  await waitUntil(() => origin.waiting.length === 30, "30 writes at the origin", TRANSFER_TIMEOUT);
+  origin.release();
+  assert.deepEqual(countStatuses(await responses), { 201: 30 });
+}
+
+/** Fifty stores take all the memory for uploads that they can get. */
+async function fillUploadPool(environment, keyCount, smallUploads) {
+  const stores = createCallers(environment, 50).map(({ store }) => store);
+  const callers = stores.flatMap((store) => createCallers(environment, keyCount, { store }));
+  const calls = await stallUploads(environment, [callers[0], callers.at(-1)], { sentLength: 30 * MIB });
+  calls.push(...(await stallUploads(environment, callers, smallUploads)));
+  await assertNoMemory(environment.createInstall(), MIB);
+  return calls;
 }
 
 /** Sends a write under the key "k", and stops reading its response after the headers. */
@@ -59,51 +91,71 @@ async function assertRecordedWhole(caller, body) {
   }
 }
 
-for (const [callerCount, uploads] of [
-  [2, { connectionCount: 32, declaredLength: 128 * KIB, sentLength: 1 }],
-  [50, { connectionCount: 4, declaredLength: 128 * KIB, sentLength: 128 * KIB - 1 }],
-  [10, { connectionCount: 60, declaredLength: 16 * KIB, sentLength: 16 * KIB - 1 }],
-  [50, { connectionCount: 1, declaredLength: 2 * MIB, sentLength: 2 * MIB - 1 }],
+for (const [keyCount, uploads] of [
+  [1, { sentLength: 700 * KIB }],
+  [3, { connectionCount: 2, sentLength: 128 * KIB }],
 ]) {
-  const { connectionCount, sentLength } = uploads;
-  test(`${callerCount} callers with ${connectionCount} uploads stalled at ${sentLength} bytes block no other`, async (t) => {
-    const callers = createCallers(environment, callerCount);
-    await stallUploads(t, callers, uploads);
-    for (const caller of [environment.createInstall(), environment.createInstall({ store: callers[0].store })]) {
-      for (const body of ["{}", noise.subarray(0, 16 * KIB)]) {
-        const response = await withTimeout(caller.post("/v1/orders", { body }), "a small write");
-        assert.equal(response.status, 201, response.text);
-      }
-    }
+  test(`50 stores that fill the pool with uploads stalled at ${uploads.sentLength} bytes block no small write`, async (t) => {
+    disconnectAfter(t, await fillUploadPool(environment, keyCount, uploads));
+    await assertSmallWritesSucceed(environment.createInstall());
     await assertRecordedWhole(environment.createInstall(), noise.subarray(0, MIB));
   });
 }
 
+for (const [keyCount, sentLength] of [
+  [2, 32 * MIB - 1],
+  [70, MIB],
+]) {
+  test(`${keyCount} keys that fill their store's share leave another store 30 small writes and a large one`, async (t) => {
+    const { store } = environment.createInstall();
+    const callers = createCallers(environment, keyCount, { store });
+    disconnectAfter(t, await stallUploads(environment, callers, { sentLength }));
+    // These take what the rejected uploads have released.
+    disconnectAfter(t, await stallUploads(environment, createCallers(environment, 40, { store }), { sentLength: MIB }));
+    await assertNoMemory(environment.createInstall({ store }), 2 * MIB);
+    await assertSmallWritesSucceed(environment.createInstall());
+    assert.equal((await sendWrite(environment.createInstall(), 20 * MIB)).status, 201);
+  });
+}
+
+test("a key that fills its own share leaves memory to its store's other keys", async (t) => {
+  const caller = environment.createInstall();
+  disconnectAfter(t, await stallUploads(environment, [caller], { sentLength: 32 * MIB - 1 }));
+  await assertNoMemory(caller, 2 * MIB);
+  assert.equal((await sendWrite(environment.createInstall({ store: caller.store }), 2 * MIB)).status, 201);
+});
+
 test("a declared length reserves no memory", async (t) => {
-  const callers = createCallers(environment, 4);
-  await stallUploads(t, callers, { connectionCount: 2, declaredLength: 30 * MIB, sentLength: 1 });
+  const [callers, uploads] = [
+    createCallers(environment, 4),
+    { connectionCount: 2, declaredLength: 30 * MIB, sentLength: 1 },
+  ];
+  disconnectAfter(t, await stallUploads(environment, callers, uploads));
   for (const caller of [environment.createInstall(), callers[0]]) {
-    const response = await caller.postOrder("large", { body: noise });
-    assert.equal(response.status, 201, response.text);
+    assert.equal((await sendWrite(caller, 20 * MIB)).status, 201);
   }
 });
 
 test("an upload that averages under 4 KiB/s after 30 s gets 408, and a faster one succeeds", async (t) => {
-  const uploads = [1, 40 * KIB, 120 * KIB].map((chunkLength) => {
-    const [caller, headers] = [environment.createInstall(), { "content-length": 4 * chunkLength }];
+  const callers = createCallers(environment, 3);
+  for (const caller of callers) await caller.get();
+  const uploads = [1, 40 * KIB, 120 * KIB].map((chunkLength, index) => {
+    const [caller, headers] = [callers[index], { "content-length": 4 * chunkLength }];
     return { ...caller.open("POST", "/v1/orders", { key: "k", headers }), caller, chunkLength };
   });
   disconnectAfter(t, uploads);
   for (let index = 0; index < 4; index++) {
-    for (const { request, chunkLength } of uploads) request.write(noise.subarray(0, chunkLength));
-    await waitUntil(() => uploads.every(({ caller }) => caller.lookups.length > 0), "the lookups");
-    await sleep(300);
+    // The two slow uploads have timed out before their third chunk.
+    for (const { request, chunkLength } of index < 2 ? uploads : uploads.slice(2)) {
+      await environment.waitForIncrement("bytesRead", () => request.write(noise.subarray(0, chunkLength)), chunkLength);
+    }
     if (index < 3) await environment.advance(20 * SECOND);
+    if (index === 1) await withTimeout(Promise.all(uploads.slice(0, 2).map(({ done }) => done)), "the slow uploads");
   }
   assert.equal((await withTimeout(uploads[2].done, "the fast upload")).status, 201);
   for (const { done, caller } of uploads.slice(0, 2)) {
     assertRejection(await withTimeout(done, "the slow upload"), 408, "request_timeout");
-    assert.equal(caller.seen.length, 0);
+    assert.equal(caller.seen.length, 1);
   }
 });
 
@@ -134,21 +186,21 @@ test("50 responses that stall at the origin do not affect another caller's recor
     startRequest(caller, "POST", "/v1/orders", { key: "k", origin }),
   );
   disconnectAfter(t, calls);
-  await waitBriefly(() => origin.responses.length === calls.length);
-  await sleep(500);
+  await waitUntil(() => calls.every((call) => call.received().length > 0) && origin.responses.length === calls.length);
+  await environment.waitUntilIdle();
   await assertRecordedWhole(environment.createInstall(), noise.subarray(1, 5 * MIB));
 });
 
-/** Asserts that the requests that `openRequests` returns add under 32 MiB to the live memory of a new isolate. */
-async function assertMemoryBounded(t, openRequests) {
-  const environment = await createEnvironment(t, { inspect: true });
+/** Asserts that the requests that `openRequests` returns add under `maxGrowth` bytes to a new isolate's live memory. */
+async function assertMemoryBounded(t, openRequests, { maxGrowth = 32 * MIB, policy } = {}) {
+  const environment = await createEnvironment(t, { inspect: true, policy });
   await environment.createInstall().post();
   const baseline = await measurePeakMemory(environment, async () => {});
   const calls = await openRequests(environment);
-  const growth = (await measurePeakMemory(environment, () => sleep(300))) - baseline;
+  const growth = (await measurePeakMemory(environment, async () => {})) - baseline;
   for (const { request } of calls) request.destroy();
   t.diagnostic(`live memory grew by ${Math.round(growth / MIB)} MiB`);
-  assert.ok(growth < 32 * MIB);
+  assert.ok(growth < maxGrowth);
 }
 
 for (const [description, createCaller, key] of [
@@ -161,8 +213,11 @@ for (const [description, createCaller, key] of [
       await environment.setClock(environment.now, true);
       const [caller, headers] = [createCaller(environment), { "content-length": MIB }];
       const calls = Array.from({ length: 300 }, () => caller.open("POST", "/v1/orders", { key, headers }));
-      for (const { request } of calls) request.flushHeaders();
-      await sleep(1500);
+      const flushHeaders = () => {
+        for (const { request } of calls) request.flushHeaders();
+      };
+      await environment.waitForIncrement("requests", flushHeaders, calls.length);
+      await environment.waitUntilIdle();
       return calls;
     }));
 }
@@ -176,3 +231,74 @@ test("590 keyed event streams hold little memory", (t) =>
     await waitUntil(() => calls.every((call) => call.received() === "data: 1\n\n"));
     return calls;
   }));
+
+test("50 stores that take all they can stay within the budget", (t) =>
+  assertMemoryBounded(
+    t,
+    (environment) => fillUploadPool(environment, 2, { connectionCount: 16, sentLength: 16 * KIB }),
+    { maxGrowth: 111 * MIB },
+  ));
+
+test("300 lookups of 500 KB that stall hold little memory, and fail no other lookup", (t) =>
+  assertMemoryBounded(t, async (environment) => {
+    await environment.setClock(environment.now, true);
+    const lookup = createStream(" ".repeat(500_000));
+    let failedCount = 0;
+    const calls = Array.from({ length: 300 }, () => environment.createCaller(lookup).open("GET", "/v1/orders"));
+    for (const { request, done } of calls) {
+      request.end();
+      done.then(
+        ({ status }) => (failedCount += status === 502),
+        () => {},
+      );
+    }
+    await waitUntil(() => lookup.responses.length === 300 && failedCount >= 280);
+    assert.equal((await environment.createInstall().get()).status, 200);
+    return calls;
+  }));
+
+const liftLimits = ({ limits }) => Object.assign(limits, { shadow: ["install", "ceiling", "store"] });
+
+/** One store opens `count` event streams with each of two keys. Returns the calls, and the status of each. */
+async function openStreams(environment, count, buildRequest) {
+  const origin = createStream("data: 1\n\n", { "content-type": "text/event-stream" });
+  const [{ store }, calls] = [environment.createInstall(), []];
+  const callers = createCallers(environment, 2, { store });
+  const responses = await runPooled(2 * count, 50, async (index) => {
+    const call = callers[index % 2].open(...buildRequest(index, origin));
+    calls.push(call);
+    call.request.end();
+    return { status: (await call.head).statusCode };
+  });
+  return { calls, origin, counts: countStatuses(responses) };
+}
+
+test("one store's keyed event streams are rejected beyond its share, and another store's are not", (t) =>
+  assertMemoryBounded(
+    t,
+    async (environment) => {
+      const buildRequest = (index, origin) => ["POST", "/v1/chat", { key: `k${index}`, origin }];
+      const { calls, counts } = await openStreams(environment, 1250, buildRequest);
+      assert.ok(counts[200] > 2000 && counts[200] + counts[429] === 2500, JSON.stringify(counts));
+      await assertSmallWritesSucceed(environment.createInstall());
+      return calls;
+    },
+    { maxGrowth: 52 * MIB, policy: liftLimits },
+  ));
+
+test("one store's unkeyed event streams all open, hold little memory, and are visibly truncated", (t) =>
+  assertMemoryBounded(
+    t,
+    async (environment) => {
+      const { calls, counts, origin } = await openStreams(environment, 1000, (_, origin) => [
+        "GET",
+        "/v1/events",
+        { origin },
+      ]);
+      assert.deepEqual(counts, { 200: 2000 });
+      origin.responses.at(-1).destroy();
+      assert.equal((await Promise.race(calls.map(({ done }) => done))).complete, false);
+      return calls;
+    },
+    { maxGrowth: 12 * MIB, policy: liftLimits },
+  ));

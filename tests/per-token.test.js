@@ -3,6 +3,7 @@ import assert from "node:assert/strict";
 import { createHash } from "node:crypto";
 import { test } from "node:test";
 import { STARTER } from "./helpers/scenarios.js";
+import { createAdminClient } from "./support/admin.js";
 import { countStatuses, runPooled } from "./support/client.js";
 import {
   assertRejection,
@@ -11,6 +12,8 @@ import {
   getRemaining,
   HOUR,
   isReplay,
+  MINUTE,
+  SECOND,
 } from "./support/environment.js";
 import { respondWith } from "./support/origin.js";
 
@@ -80,6 +83,41 @@ test("the origin's 401s throttle new tokens from that IP address until the next 
   assert.equal((await environment.createCaller().get("/v1/orders", otherAddress)).status, 200);
   await environment.advanceToNextWindow();
   assert.deepEqual(countStatuses(await runPooled(3, 1, sendInvalidToken)), { 401: 3 });
+});
+
+test("an invalid token is in no list, and its objects' storage is deleted within hours", async (t) => {
+  const environment = await createEnvironment(t, {
+    toml: STARTER,
+    policy(policy) {
+      policy.identity = { per_token: true };
+      policy.limits.rules = { credits: { window: "month", requests: 100, cost: { "POST /v1/orders": 5 } } };
+    },
+  });
+  const [valid, ...invalid] = Array.from({ length: 13 }, () => environment.createCaller());
+  for (const [index, caller] of invalid.entries()) {
+    await runPooled(1 + (index % 3) * 4, 1, () =>
+      caller[index % 2 ? "get" : "post"]("/v1/orders", { origin: rejectToken }),
+    );
+  }
+  await valid.post("/v1/orders", { origin: rejectToken });
+  await valid.post();
+  const getId = ({ seen }) => seen[0].headers["x-gateway-store"];
+  const getObjects = (caller) => [`store/${getId(caller)}`, `key/${getId(caller)}/${getId(caller)}`];
+  await environment.advance(2 * SECOND);
+  await environment.waitUntilIdle();
+  for (const duration of [MINUTE, HOUR, HOUR]) {
+    await environment.advance(duration);
+    for (const object of [valid, ...invalid].flatMap(getObjects)) await environment.triggerDueAlarms(object);
+  }
+  const admin = createAdminClient(environment);
+  assert.deepEqual((await admin.read("/usage")).stores, [{ id: getId(valid), requests: 1, costs: { credits: 5 } }]);
+  assert.deepEqual(
+    (await admin.read("/stores")).stores.map(({ id }) => id),
+    [getId(valid)],
+  );
+  for (const object of invalid.flatMap(getObjects)) {
+    assert.deepEqual(await environment.callObject(object, "inspect"), { tables: [], alarm: null }, object);
+  }
 });
 
 for (const [expectedMessage, identity] of [

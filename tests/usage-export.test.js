@@ -215,3 +215,33 @@ test("an id that a spreadsheet would evaluate or convert has a leading apostroph
   };
   await waitForValue(readCells, [...escapedIds.map((id) => `'${id}`), ...plainIds].sort());
 });
+
+test("a late publication does not replace a newer one, even one that changed nothing", async (t) => {
+  const environment = await createEnvironment(t);
+  const publish = (offset, totalsByMonth) =>
+    environment.callObject("directory/0", "sendCall", "Publish", {
+      store_id: "s",
+      published_at: environment.now + offset,
+      months: Object.entries(totalsByMonth).map(([month, total]) => ({
+        month,
+        totals: { month: total },
+        last_seen_at: 0,
+        hours: [],
+      })),
+      overrides: [],
+      audit_entries: [],
+    });
+  const readTotal = async () => (await environment.sendAdmin("GET", "/usage?month=2039-11")).json.stores[0].requests;
+  await publish(1, { "2039-11": 5 });
+  for (const [offset, laterMonths] of [
+    [10, {}],
+    [20, { "2039-12": 1 }],
+    [30, { "2040-01": 1 }],
+  ]) {
+    await publish(offset, { "2039-11": 5, ...laterMonths });
+    await publish(offset - 1, { "2039-11": 9 });
+    assert.equal(await readTotal(), 5, `at ${offset}`);
+  }
+  await publish(40, { "2039-11": 6, "2040-01": 1 });
+  assert.equal(await readTotal(), 6);
+});

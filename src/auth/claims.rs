@@ -75,8 +75,9 @@ fn collect_permissions(
         Value::Object(members) => {
             for (name, member) in members {
                 let is_permission = is_permission || is_permission_claim(name);
-                let path = format!("{path}/{name}");
-                match member.as_str().filter(|_| SCOPE_CLAIMS.contains(&name.as_str())) {
+                let is_scope = SCOPE_CLAIMS.contains(&name.as_str());
+                let path = format!("{path}/{}", if is_scope { "scope" } else { name });
+                match member.as_str().filter(|_| is_scope) {
                     Some(scopes) => lines
                         .extend(scopes.split_whitespace().map(|scope| format!("{path}={scope:?}"))),
                     None => collect_permissions(&path, member, is_permission, lines),

@@ -29,9 +29,12 @@ export function isManuallyEncoded(response) {
   const { status, statusText, headers, cf } = response;
   const size = describeSize(response);
   // An absent status text reads as an empty one, but is serialized differently.
-  return (statusText ? [statusText] : [undefined, ""]).some(
-    (text) => size === describeSize({ status, statusText: text, headers, cf, encodeBody: "manual" }),
-  );
+  const hasSizeOf = (/** @type {"manual" | "automatic"} */ encodeBody) =>
+    (statusText ? [statusText] : [undefined, ""]).some(
+      (text) => size === describeSize({ status, statusText: text, headers, cf, encodeBody }),
+    );
+  // A runtime that reports no size matches both, and the default is then the safer assumption.
+  return hasSizeOf("manual") && !hasSizeOf("automatic");
 }
 
 /** Has the methods of a BYOB reader that `stream.rs` calls. It locks the body at its first use. */

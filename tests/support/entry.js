@@ -86,6 +86,17 @@ Cache.prototype.put = function (...values) {
 
 globalThis.fetch = (...values) => real.fetch.apply(globalThis, values).finally(() => count("settledFetches"));
 
+const { read } = ReadableStreamBYOBReader.prototype;
+ReadableStreamBYOBReader.prototype.read = function (view) {
+  const pendingRead = read.call(this, view);
+  // The Worker handles a failed read.
+  pendingRead.then(
+    ({ value }) => count("bytesRead", value?.length ?? 0),
+    () => {},
+  );
+  return pendingRead;
+};
+
 let nextCallId = 0;
 
 /** Returns bindings like `env`, whose calls to objects are in `state.pendingCalls` until they settle. */
@@ -99,13 +110,14 @@ const trackCalls = (env) =>
   });
 
 const CALLS = {
-  Install: ["Admit", "Settle", "RenewClaim", "PutPart", "GetPart", "Sync", "FindRecords", "Ping"],
+  Install: ["Admit", "Settle", "RenewClaim", "PutPart", "GetPart", "Sync", "InspectRecord", "FindRecords", "Ping"],
   Directory: ["Publish", "ListStores", "ListUsage", "ListMeteredRules", "ListOverrides", "ListAudit"],
   Store: [
     "Admit",
     "ReleaseSlot",
     "RenewSlots",
     "ReportCosts",
+    "RefundCosts",
     "ReportRejections",
     "Flush",
     "Lease",
@@ -122,7 +134,7 @@ function parseCallName(kind, message) {
 }
 
 // Every counter starts at 0, so that the test side can reject an unknown name.
-for (const name of ["requests", "settledFetches", "trips", "cached", "lateDeliveries"]) count(name, 0);
+for (const name of ["requests", "bytesRead", "settledFetches", "trips", "cached", "lateDeliveries"]) count(name, 0);
 for (const [kind, calls] of Object.entries(CALLS)) {
   for (const name of [...calls, "rows", "rowsRead", "alarms", "started"]) count(`${kind}.${name}`, 0);
 }
@@ -144,7 +156,7 @@ const instrumentClass = (className, BaseClass) =>
 
     constructor(ctx, env) {
       const { storage } = ctx;
-      const kind = ctx.id.name.startsWith("directory/") ? "Directory" : className;
+      const kind = ctx.id.name?.startsWith("directory/") ? "Directory" : className;
       meterStorage(kind, storage);
       spyOn(storage.sql, "exec", (cursor, _, ...values) => {
         queueMicrotask(() => count(`${kind}.rowsRead`, cursor.rowsRead));
@@ -206,8 +218,18 @@ const instrumentClass = (className, BaseClass) =>
       );
     }
 
+    getName() {
+      return this.ctx.id.name;
+    }
+
+    /** Sends a call as another object would. */
+    sendCall(method, request) {
+      return super.ask(`2 ${method} ${JSON.stringify(request)}`);
+    }
+
     setState(hex) {
-      this.ctx.storage.kv.put("state", Uint8Array.fromHex(hex));
+      if (hex === null) this.ctx.storage.kv.delete("state");
+      else this.ctx.storage.kv.put("state", Uint8Array.fromHex(hex));
     }
 
     // The test's clock is years ahead, so an alarm fires only when this method reschedules it.
@@ -254,7 +276,12 @@ async function handleControl({ set, runDueTimers, collectGarbage, object, method
   if (set?.paused || runDueTimers) await waitForDueTimers();
   if (collectGarbage) globalThis.gc();
   if (!object) return { ...state, counts, wasmBytes: wasmMemory.buffer.byteLength };
-  const stub = (/^(install|key)\//.test(object) ? env.INSTALL : env.STORE).getByName(object);
+  const [name, suffix] = object.split("#");
+  const namespace = /^(install|key)\//.test(name) ? env.INSTALL : env.STORE;
+  // NAME#id reaches the object by its ID alone, as Data Studio does.
+  const stub = suffix
+    ? namespace.get(namespace.idFromString(`${namespace.idFromName(name)}`))
+    : namespace.getByName(name);
   try {
     return (await stub[method](...values)) ?? null;
   } catch (error) {

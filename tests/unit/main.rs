@@ -3,6 +3,7 @@
 
 mod authenticator;
 mod config_errors;
+mod duplicates;
 mod fake_runtime;
 mod formats;
 mod layers;

@@ -15,9 +15,10 @@ use crate::{
     environment::TestEnvironment,
     history::{Fault, ReceivedResponse, RequestSpec, ResponseKind, SentRequest},
     invocation::{Invocation, read_body},
+    limits::{Limit, Meter},
     origin::{LOOKUP_HEADER, RUN_HEADER},
     pipe::{Blob, create_pipe},
-    policy::{CALLERS, Limit, Meter, Route},
+    policy::{CALLERS, Route},
 };
 
 /// How long an invocation may run after its client has disconnected.
@@ -206,7 +207,7 @@ async fn receive_response(
     is_slow: bool,
 ) {
     let Ok(response) = response.await else { return };
-    let kind = classify_response(&response, &environment.history.borrow().limits);
+    let kind = classify_response(&response, &environment.history.borrow().policy.limits);
     let retry_after = response.headers.get("retry-after");
     environment.history.borrow_mut().requests[index].response = Some(ReceivedResponse {
         headers_at: environment.clock.now(),

@@ -7,15 +7,14 @@ use serde_json::Value;
 use crate::{
     clock::Millis,
     pipe::Blob,
-    policy::{CLAIM_TTL, Caller, Limit, Route},
+    policy::{CLAIM_TTL, Caller, Policy, Route},
 };
 
 pub type EventCounts = BTreeMap<String, u64>;
 
 #[derive(Debug, Default)]
 pub struct History {
-    pub is_at_most_once: bool,
-    pub limits: Vec<Limit>,
+    pub policy: Policy,
     pub requests: Vec<SentRequest>,
     /// In the order in which they started.
     pub runs: Vec<Run>,
@@ -92,7 +91,7 @@ pub enum ResponseKind {
         run_index: usize,
     },
     ReplayedWithoutBody,
-    /// Rejected by the limit at this index of [`History::limits`].
+    /// Rejected by the limit at this index of [`Policy::limits`].
     Limited {
         limit_index: usize,
     },
@@ -175,7 +174,9 @@ impl History {
 
     pub fn count_events(&self) -> EventCounts {
         let responses = self.list_responses().map(|(_, response)| match response.kind {
-            ResponseKind::Limited { limit_index } => self.limits[limit_index].describe_rejection(),
+            ResponseKind::Limited { limit_index } => {
+                self.policy.limits[limit_index].describe_rejection()
+            }
             ResponseKind::Replayed { .. } => match &response.body {
                 Some(body) if body.0.len() > 500_000 => "large replay".into(),
                 _ => "replay".into(),
@@ -203,7 +204,7 @@ impl History {
     }
 
     pub fn print(&self) {
-        println!("is_at_most_once: {}\n{:?}\n{:?}", self.is_at_most_once, self.limits, self.faults);
+        println!("{:?}\n{:?}\n{:?}", self.policy, self.faults, self.failed_lookups);
         println!("{:?}", self.overrides);
         for request in &self.requests {
             println!("{request:?} {:?}", self.get_run(request));

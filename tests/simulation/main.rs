@@ -10,6 +10,7 @@ mod environment;
 mod history;
 mod invocation;
 mod lease_observer;
+mod limits;
 mod model;
 mod objects;
 mod operator;
@@ -107,7 +108,7 @@ fn the_contract_holds_under_faults() {
 
     // A simulation in which nothing happens would pass too.
     if get_seeds().count() >= MIN_SEEDS_FOR_COVERAGE {
-        let rejections = policy::list_limits(1).into_iter().map(|limit| limit.describe_rejection());
+        let rejections = limits::list_limits(1).into_iter().map(|limit| limit.describe_rejection());
         for event in rejections.chain(EXPECTED_EVENTS.iter().map(ToString::to_string)) {
             assert!(counts.contains_key(&event), "no seed led to {event:?}");
         }

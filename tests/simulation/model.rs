@@ -6,18 +6,21 @@
 //! must be justified by the upper.
 
 mod bounds;
+mod counter;
 mod idempotency;
 mod identity;
 mod overrides;
 mod rate_limits;
 mod slots;
+mod usage;
 
-pub use rate_limits::count_exact_month_totals;
+pub use usage::count_exact_month_totals;
 
 use crate::history::{History, ResponseKind};
 
 pub fn check_history(history: &History) {
     rate_limits::check_rate_limits(history);
+    usage::check_usage(history);
     slots::check_slots(history);
     idempotency::check_idempotency(history);
     identity::check_identities(history);

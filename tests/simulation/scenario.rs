@@ -12,8 +12,9 @@ use crate::{
     clock::{Clock, MINUTE, Millis, SECOND},
     environment::{FaultRates, TestEnvironment},
     history::{Fault, History},
+    limits::{Meter, Stage, list_limits},
     operator::{clear_overrides, read_exported_count, read_usage, run_operator},
-    policy::{CALLERS, MONTH_START, Meter, Stage, build_policy, list_limits},
+    policy::{CALLERS, MONTH_START, Policy},
 };
 
 const CLIENT_COUNT: usize = 8;
@@ -46,15 +47,16 @@ pub fn run_scenario(seed: u64) -> History {
         // A request that meets a token bucket is never leased.
         limits.retain(|limit| !matches!(limit.meter, Meter::TokenBucket { .. }));
     }
+    let policy = Policy { limits, is_at_most_once };
     let variables = Variables {
         origin_url: Some("https://origin.example".into()),
         admin_token: Some("admin".into()),
-        policy: Some(build_policy(&limits, is_at_most_once).to_string()),
+        policy: Some(policy.to_json().to_string()),
         ..Variables::default()
     };
     let clock = Clock::new(started_at, &pool);
     let environment = Rc::new(TestEnvironment::new(clock, random, variables));
-    environment.history.replace(History { is_at_most_once, limits, ..History::default() });
+    environment.history.replace(History { policy, ..History::default() });
 
     let (sender, mut completion) = oneshot::channel();
     let phases = run_phases(environment.clone(), workload, scale);

@@ -5,7 +5,8 @@ use crate::{
     clock::Millis,
     environment::MAX_NETWORK_DELAY,
     history::{History, ResponseKind, Run, SentRequest},
-    policy::{CLAIM_TTL, DUPLICATE_WAIT, Limit, ORIGIN_TIMEOUT, Stage},
+    limits::{Limit, Stage},
+    policy::{CLAIM_TTL, DUPLICATE_WAIT, ORIGIN_TIMEOUT},
 };
 
 /// How long after its client's last sight of it a request may still be admitted.
@@ -96,7 +97,7 @@ pub fn get_counted(history: &History, limit: &Limit, request: &SentRequest) -> C
     }
     match kind {
         ResponseKind::Limited { limit_index } => {
-            let rejecting = &history.limits[limit_index];
+            let rejecting = &history.policy.limits[limit_index];
             let is_counted = match limit.stage {
                 Stage::Install => rejecting.stage != Stage::Install,
                 Stage::Store => rejecting.stage == Stage::Forward,

@@ -44,7 +44,7 @@ fn check_run(history: &History, request: &SentRequest, run: &Run) {
             "request {index} ran while request {other_index} held its key"
         );
         assert!(
-            !history.is_at_most_once || is_declined(earlier),
+            !history.policy.is_at_most_once || is_declined(earlier),
             "request {index} repeats the write of request {other_index} under at_most_once"
         );
     }
@@ -96,7 +96,7 @@ fn may_have_unknown_outcome(history: &History, request: &SentRequest) -> bool {
         let is_stored = run.status == Some(201) || (run.status == Some(400) && !run.is_body_faulty);
         is_declined(run) || (run.has_responded && is_stored)
     };
-    history.is_at_most_once
+    history.policy.is_at_most_once
         && may_be_admitted_to_run(request)
         && !(has_ended_cleanly(history, request) && history.get_run(request).is_some_and(is_known))
 }

@@ -2,11 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use crate::{
-    clock::Millis,
-    history::History,
-    policy::{Caller, Limit},
-};
+use crate::{clock::Millis, history::History, limits::Limit, policy::Caller};
 
 /// Each override of `limit` that may be in force during `period`. `None` stands for the plan's limit.
 pub fn list_possible_overrides(

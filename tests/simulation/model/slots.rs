@@ -3,11 +3,11 @@
 use super::bounds::{may_hold_during, must_hold_at};
 use crate::{
     history::{History, ResponseKind, SentRequest},
-    policy::Meter,
+    limits::Meter,
 };
 
 pub fn check_slots(history: &History) {
-    for (limit_index, limit) in history.limits.iter().enumerate() {
+    for (limit_index, limit) in history.policy.limits.iter().enumerate() {
         if limit.meter != Meter::Slots {
             continue;
         }

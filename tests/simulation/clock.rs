@@ -19,6 +19,7 @@ pub type Millis = u64;
 
 pub const SECOND: Millis = 1000;
 pub const MINUTE: Millis = 60 * SECOND;
+pub const DAY: Millis = 24 * 60 * MINUTE;
 
 pub struct Clock {
     now: Cell<Millis>,

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::{
     clock::Millis,
+    model,
     pipe::Blob,
     policy::{CLAIM_TTL, Caller, Policy, Route},
 };
@@ -26,6 +27,8 @@ pub struct History {
     pub faults: Vec<(Millis, Fault)>,
     /// Read after every request has ended.
     pub usage_reports: Vec<UsageReport>,
+    /// The usage export of each of `PERIOD_NAMES`, read after `usage_reports`.
+    pub exports: Vec<Value>,
     pub event_counts: EventCounts,
 }
 
@@ -144,8 +147,6 @@ pub struct UsageReport {
     pub store: u64,
     pub read_during: RangeInclusive<Millis>,
     pub usage: Value,
-    /// The month's forwarded requests in the usage export.
-    pub exported_count: u64,
 }
 
 impl SentRequest {
@@ -191,14 +192,10 @@ impl History {
         let faults = self.faults.iter().map(|(_, fault)| format!("fault: {fault:?}"));
         let long_runs =
             self.runs.iter().filter(|run| run.active_until > run.started_at + CLAIM_TTL);
-        let exact_totals = crate::model::count_exact_month_totals(self);
-        let has_leases = self.event_counts.contains_key("lease: granted");
-        let exact_total_event =
-            if has_leases { "exact month total after leases" } else { "exact month total" };
         responses
             .chain(faults)
             .chain(long_runs.map(|_| "stream longer than a claim".into()))
-            .chain((0..exact_totals).map(|_| exact_total_event.into()))
+            .chain(model::list_events(self).into_iter().map(String::from))
             .map(|event| (event, 1))
             .fold(self.event_counts.clone(), add_count)
     }

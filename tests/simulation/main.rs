@@ -4,6 +4,7 @@
 //! `PRINT_HISTORY=1` prints what happened in it.
 #![cfg(test)]
 
+mod calendar;
 mod clients;
 mod clock;
 mod environment;
@@ -73,6 +74,9 @@ const EXPECTED_EVENTS: &[&str] = &[
     "Unavailable",
     "status 502",
     "status 504",
+    "billing day 15: exact totals in both periods",
+    "billing day 31: exact totals in both periods",
+    "billing day: exact total across the 1st",
 ];
 
 fn get_seeds() -> Range<u64> {

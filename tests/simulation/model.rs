@@ -14,8 +14,6 @@ mod rate_limits;
 mod slots;
 mod usage;
 
-pub use usage::count_exact_month_totals;
-
 use crate::history::{History, ResponseKind};
 
 pub fn check_history(history: &History) {
@@ -25,6 +23,13 @@ pub fn check_history(history: &History) {
     idempotency::check_idempotency(history);
     identity::check_identities(history);
     check_responses(history);
+}
+
+/// The cases that the checks met in `history`, for the coverage list.
+pub fn list_events(history: &History) -> Vec<&'static str> {
+    let mut events = Vec::new();
+    usage::add_events(history, &mut events);
+    events
 }
 
 /// Each response is the caller's own and is whole, and each failure has a cause.

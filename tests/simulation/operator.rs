@@ -5,11 +5,11 @@ use std::rc::Rc;
 use bawaba::{
     http::{Headers, Method},
     platform::{Body, ByteSink, Bytes, Request},
-    time::Timestamp,
 };
 use serde_json::{Value, json};
 
 use crate::{
+    calendar::PERIOD_NAMES,
     clock::Millis,
     environment::TestEnvironment,
     history::{Override, UsageReport},
@@ -58,17 +58,17 @@ pub async fn read_usage(environment: &Rc<TestEnvironment>, store: u64) -> UsageR
     let usage = call_admin_api(environment, Method::GET, &format!("stores/{store}/usage"), None)
         .await
         .unwrap();
-    UsageReport { store, read_during: sent_at..=environment.clock.now(), usage, exported_count: 0 }
+    UsageReport { store, read_during: sent_at..=environment.clock.now(), usage }
 }
 
-/// The forwarded requests of the report's store and month, as the directory exports them.
-pub async fn read_exported_count(environment: &Rc<TestEnvironment>, report: &UsageReport) -> u64 {
-    let month = Timestamp::from_millis(*report.read_during.end()).to_year_month();
-    let path = format!("usage?month={month}");
-    let page = call_admin_api(environment, Method::GET, &path, None).await.unwrap();
-    let id = report.store.to_string();
-    let row = page["stores"].as_array().unwrap().iter().find(|row| row["id"] == id);
-    row.map_or(0, |row| row["requests"].as_u64().unwrap())
+/// The usage export of each of [`PERIOD_NAMES`].
+pub async fn read_exports(environment: &Rc<TestEnvironment>) -> Vec<Value> {
+    let mut pages = Vec::new();
+    for month in PERIOD_NAMES {
+        let path = format!("usage?month={month}");
+        pages.push(call_admin_api(environment, Method::GET, &path, None).await.unwrap());
+    }
+    pages
 }
 
 fn create_json_body(environment: &TestEnvironment, value: &Value) -> Body<Invocation> {

@@ -61,6 +61,7 @@ async fn handle_lookup(
         "store": caller.store,
         "install": caller.install,
         "user": caller.user,
+        "billing_day": environment.history.borrow().policy.get_billing_day(caller.store),
         "plan": PLANS[get_plan_index(caller.store)],
     });
     let (reader, mut writer) = create_pipe(None);

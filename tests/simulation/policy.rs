@@ -7,8 +7,6 @@ use crate::{
     limits::Limit,
 };
 
-/// 1 February 2027, the one start of a month that a scenario can cross.
-pub const MONTH_START: Millis = 1_801_440_000_000;
 pub const ORIGIN_TIMEOUT: Millis = 100 * SECOND;
 pub const CLAIM_TTL: Millis = ORIGIN_TIMEOUT + 15 * SECOND;
 pub const DUPLICATE_WAIT: Millis = 25 * SECOND;
@@ -34,6 +32,8 @@ pub const CALLERS: [Caller; 7] = [
     Caller { token: 5, store: 2, install: Some(1), user: 1 },
     Caller { token: 6, store: 2, install: None, user: 2 },
 ];
+
+pub const STORES: [u64; 2] = [1, 2];
 
 pub const PLANS: [&str; 2] = ["small", "large"];
 
@@ -65,9 +65,15 @@ pub struct Policy {
     /// All the budgets of `list_limits`, and any of its rules.
     pub limits: Vec<Limit>,
     pub is_at_most_once: bool,
+    /// For each of [`STORES`]. `None` leaves `identity.billing_day` unset.
+    pub billing_days: Option<[u64; 2]>,
 }
 
 impl Policy {
+    pub fn get_billing_day(&self, store: u64) -> u64 {
+        self.billing_days.map_or(1, |days| days[store as usize - 1])
+    }
+
     pub fn to_json(&self) -> Value {
         let [install, ceiling, store, month, group_slots, group, rules @ ..] = &self.limits[..]
         else {
@@ -75,7 +81,7 @@ impl Policy {
         };
         let build_plan = |index: usize| json!({ "requests": store.by_plan[index], "per_month": month.by_plan[index] });
         let rules: Value = rules.iter().map(|rule| (rule.name, rule.to_rule_json())).collect();
-        json!({
+        let mut policy = json!({
             "origin_prefix": "/v1",
             "addresses": [{ "prefix": "/v1" }, { "prefix": "/alias", "ceiling": false }],
             "identity": {
@@ -102,6 +108,10 @@ impl Policy {
             },
             "idempotency": { "required": ["POST"], "at_most_once": self.is_at_most_once },
             "sizes": { "answer_bytes": MAX_STORED_BYTES },
-        })
+        });
+        if self.billing_days.is_some() {
+            policy["identity"]["billing_day"] = json!("billing_day");
+        }
+        policy
     }
 }

@@ -8,18 +8,18 @@ use futures_executor::LocalPool;
 use futures_util::{FutureExt, future::join_all};
 
 use crate::{
+    calendar::{FEBRUARY_START, list_billing_periods},
     clients::{run_burst, run_client},
     clock::{Clock, MINUTE, Millis, SECOND},
     environment::{FaultRates, TestEnvironment},
     history::{Fault, History},
     limits::{Meter, Stage, list_limits},
-    operator::{clear_overrides, read_exported_count, read_usage, run_operator},
-    policy::{CALLERS, MONTH_START, Policy},
+    operator::{clear_overrides, read_exports, read_usage, run_operator},
+    policy::{CALLERS, Policy, STORES},
 };
 
 const CLIENT_COUNT: usize = 8;
 const BURST_COUNT: usize = 5;
-const STORES: [u64; 2] = [1, 2];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Workload {
@@ -32,22 +32,9 @@ enum Workload {
 pub fn run_scenario(seed: u64) -> History {
     let (mut pool, mut random) = (LocalPool::new(), fastrand::Rng::with_seed(seed));
     let workload = if random.bool() { Workload::Mixed } else { Workload::Bursts };
-    let (scale, started_at) = match workload {
-        Workload::Mixed => (random.u64(1..=2), MONTH_START - random.u64(..2 * MINUTE)),
-        Workload::Bursts => {
-            let offset = random.choice([0, 0, 10 * SECOND, MINUTE]).unwrap();
-            (random.u64(2..=4), MONTH_START + offset - random.u64(..4 * SECOND))
-        }
-    };
-    let is_at_most_once = random.u8(..3) == 0;
-    let rule_probability = random.choice([0.0, 0.2, 0.3, 0.7]).unwrap();
-    let mut limits = list_limits(scale);
-    limits.retain(|limit| limit.stage != Stage::Rule || random.f64() < rule_probability);
-    if workload == Workload::Bursts {
-        // A request that meets a token bucket is never leased.
-        limits.retain(|limit| !matches!(limit.meter, Meter::TokenBucket { .. }));
-    }
-    let policy = Policy { limits, is_at_most_once };
+    let scale = random.u64(if workload == Workload::Mixed { 1..=2 } else { 2..=4 });
+    let policy = sample_policy(&mut random, workload, scale);
+    let started_at = sample_start_time(&mut random, workload, &policy);
     let variables = Variables {
         origin_url: Some("https://origin.example".into()),
         admin_token: Some("admin".into()),
@@ -73,6 +60,35 @@ pub fn run_scenario(seed: u64) -> History {
         assert!(is_empty || !object.runs_alarms(&environment), "{name} is idle but has storage");
     }
     history
+}
+
+fn sample_policy(random: &mut fastrand::Rng, workload: Workload, scale: u64) -> Policy {
+    let rule_probability = random.choice([0.0, 0.2, 0.3, 0.7]).unwrap();
+    let mut limits = list_limits(scale);
+    limits.retain(|limit| {
+        let probability = match (workload, limit.stage, limit.meter) {
+            // A request that meets a token bucket is never leased.
+            (Workload::Bursts, _, Meter::TokenBucket { .. }) => 0.0,
+            (_, Stage::Rule, _) => rule_probability,
+            _ => 1.0,
+        };
+        random.f64() < probability
+    });
+    let billing_days = random.bool().then(|| STORES.map(|_| random.choice([1, 15, 31]).unwrap()));
+    Policy { limits, is_at_most_once: random.u8(..3) == 0, billing_days }
+}
+
+/// Near the start of one store's billing period, or of the calendar month.
+fn sample_start_time(random: &mut fastrand::Rng, workload: Workload, policy: &Policy) -> Millis {
+    let [_, period] = list_billing_periods(policy.get_billing_day(random.choice(STORES).unwrap()));
+    let midnight = random.choice([period.start, period.start, FEBRUARY_START]).unwrap();
+    match workload {
+        Workload::Mixed => midnight - random.u64(..2 * MINUTE),
+        Workload::Bursts => {
+            let offset = random.choice([0, 0, 10 * SECOND, MINUTE]).unwrap();
+            midnight + offset - random.u64(..4 * SECOND)
+        }
+    }
 }
 
 async fn run_phases(environment: Rc<TestEnvironment>, workload: Workload, scale: u64) {
@@ -125,10 +141,10 @@ async fn run_phases(environment: Rc<TestEnvironment>, workload: Workload, scale:
     let reports = join_all(STORES.map(|store| read_usage(&environment, store))).await;
     // A store publishes within 45 s, by an alarm that may be a minute late.
     environment.clock.sleep(2 * MINUTE).await;
-    for mut report in reports {
-        let store = report.store;
-        report.exported_count = read_exported_count(&environment, &report).await;
-        environment.history.borrow_mut().usage_reports.push(report);
+    let exports = read_exports(&environment).await;
+    environment.history.borrow_mut().exports = exports;
+    environment.history.borrow_mut().usage_reports = reports;
+    for store in STORES {
         clear_overrides(&environment, store).await;
     }
 }

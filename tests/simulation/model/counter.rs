@@ -7,11 +7,12 @@ use super::{
     overrides::{get_limit_bounds, list_possible_overrides},
 };
 use crate::{
+    calendar::get_billing_period,
     clock::{MINUTE, Millis, SECOND},
     environment::{MAX_NETWORK_DELAY, MAX_RETURN_DELAY},
     history::{Fault, History},
     limits::{Limit, Meter},
-    policy::{Caller, MONTH_START, REJECTION_TTL},
+    policy::{Caller, REJECTION_TTL},
 };
 
 /// A fault loses no more than was admitted within this time of it: 2 s of use, and the delay between
@@ -57,16 +58,9 @@ struct Loss {
 pub struct Counter<'a> {
     pub history: &'a History,
     pub limit: &'a Limit,
+    billing_day: u64,
     charges: Vec<Charge>,
     losses: Vec<Loss>,
-}
-
-pub fn get_window(meter: Meter, at: Millis) -> Range<Millis> {
-    match meter {
-        Meter::Window(length) => at / length * length..(at / length + 1) * length,
-        _ if at < MONTH_START => 0..MONTH_START,
-        _ => MONTH_START..Millis::MAX,
-    }
 }
 
 impl<'a> Counter<'a> {
@@ -125,7 +119,15 @@ impl<'a> Counter<'a> {
             }
         };
         let losses = history.faults.iter().map(to_loss).collect();
-        Self { history, limit, charges, losses }
+        let billing_day = history.policy.get_billing_day(caller.store);
+        Self { history, limit, billing_day, charges, losses }
+    }
+
+    pub fn get_window(&self, at: Millis) -> Range<Millis> {
+        match self.limit.meter {
+            Meter::Window(length) => at / length * length..(at / length + 1) * length,
+            _ => get_billing_period(self.billing_day, at),
+        }
     }
 
     pub fn list_certain_charges(&self) -> impl Iterator<Item = &Charge> {

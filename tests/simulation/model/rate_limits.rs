@@ -2,7 +2,7 @@
 
 use super::{
     bounds::{get_decision_deadline, list_duplicates},
-    counter::{Charge, Counter, get_window},
+    counter::{Charge, Counter},
     overrides::get_limit_bounds,
 };
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
     environment::MAX_CLOCK_SKEW,
     history::{History, ResponseKind, SentRequest},
     limits::{Limit, Meter, Stage},
-    policy::{CALLERS, Caller, MONTH_START, REJECTION_TTL},
+    policy::{CALLERS, Caller, REJECTION_TTL},
 };
 
 pub fn check_rate_limits(history: &History) {
@@ -50,7 +50,7 @@ impl Counter<'_> {
         match self.limit.meter {
             Meter::Window(length) => limit * (end / length - start / length + 1),
             Meter::TokenBucket { burst } => burst + limit * (end - start) / MINUTE,
-            _ => limit * (1 + u64::from(start < MONTH_START && MONTH_START <= end)),
+            _ => limit * (1 + u64::from(self.get_window(start).end <= end)),
         }
     }
 
@@ -81,7 +81,7 @@ impl Counter<'_> {
     fn check_admissions_in_order(&self) {
         let is_applicable = |charge: &&Charge| self.limit.has_cost_header || charge.is_overridden;
         for charge in self.list_certain_charges().filter(is_applicable) {
-            let window = get_window(self.limit.meter, charge.earliest_at);
+            let window = self.get_window(charge.earliest_at);
             let earlier = self.list_certain_charges().filter(|other| {
                 window.contains(&other.earliest_at) && other.latest_at < charge.earliest_at
             });
@@ -124,7 +124,7 @@ impl Counter<'_> {
             return;
         }
         let decided_after = self.get_earliest_rejection_time(request);
-        let window = get_window(limit.meter, response.headers_at);
+        let window = self.get_window(response.headers_at);
         let used = self.get_min_used(&(window.start..decided_after), request.sent_at);
         let is_full = used + limit.get_cost(spec) > limit.get_limit(spec.caller);
         let is_too_short = |wait| response.headers_at + wait + MAX_CLOCK_SKEW < window.end;
@@ -152,10 +152,10 @@ impl Counter<'_> {
             assert!(deficit > (burst - cost) * MINUTE, "{name} rejected request {index} early");
             return;
         }
-        let mut window = get_window(self.limit.meter, request.sent_at);
+        let mut window = self.get_window(request.sent_at);
         while self.get_max_used(&window, period.clone()) + cost <= limit {
             assert!(window.end <= response.headers_at, "{name} rejected request {index} early");
-            window = get_window(self.limit.meter, window.end);
+            window = self.get_window(window.end);
         }
         if self.limit.meter == Meter::Month {
             assert_eq!(response.retry_after, None, "the 402 of request {index} has Retry-After");
@@ -163,7 +163,7 @@ impl Counter<'_> {
         }
         // `window` is the first that can have been full, and the last is the one at the response.
         let retry_after = response.retry_after.unwrap();
-        let last_end = get_window(self.limit.meter, response.headers_at).end;
+        let last_end = self.get_window(response.headers_at).end;
         assert!(
             response.headers_at + retry_after + MAX_CLOCK_SKEW >= window.end
                 && request.sent_at + retry_after <= last_end + SECOND + MAX_CLOCK_SKEW,

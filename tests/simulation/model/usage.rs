@@ -1,55 +1,104 @@
 //! A store's usage report and the usage export agree with the requests that were counted.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
-use super::counter::{Counter, get_window};
+use serde_json::Value;
+
+use super::counter::Counter;
 use crate::{
+    calendar::{FEBRUARY_START, PERIOD_NAMES, list_billing_periods},
+    clock::Millis,
     history::{History, UsageReport},
-    limits::{Limit, Meter},
+    limits::Meter,
     policy::CALLERS,
 };
 
 pub fn check_usage(history: &History) {
-    for (report, limit, bounds) in list_month_totals(history) {
-        let gauge = match report.usage["budgets"].as_array().unwrap() {
-            _ if limit.name == "month" => &report.usage["month"],
-            budgets => budgets.iter().find(|budget| budget["name"] == limit.name).unwrap(),
-        };
-        let (used, store, name) = (gauge["used"].as_u64().unwrap(), report.store, limit.name);
-        assert!(
-            bounds.contains(&used),
-            "{name} of store {store} ends at {used}, not in {bounds:?}"
-        );
-        let exported_count = report.exported_count;
-        assert!(
-            name != "month" || bounds.contains(&exported_count),
-            "store {store} is exported with {exported_count} requests, not in {bounds:?}"
-        );
+    for (report, counter) in list_reported_counters(history) {
+        check_report(report, &counter);
+        check_exports(history, report, &counter);
     }
 }
 
-/// The number of month totals above 0 that the model knows exactly.
-pub fn count_exact_month_totals(history: &History) -> usize {
-    let is_exact =
-        |bounds: &RangeInclusive<u64>| bounds.start() == bounds.end() && *bounds.end() > 0;
-    list_month_totals(history).iter().filter(|(.., bounds)| is_exact(bounds)).count()
-}
-
-/// The bounds of each month's count in each usage report.
-fn list_month_totals(history: &History) -> Vec<(&UsageReport, &Limit, RangeInclusive<u64>)> {
-    let mut totals = Vec::new();
+fn list_reported_counters(history: &History) -> Vec<(&UsageReport, Counter<'_>)> {
+    let mut counters = Vec::new();
     for report in &history.usage_reports {
-        let (at, month) = (*report.read_during.end(), Meter::Month);
-        let window = get_window(month, at);
-        if !window.contains(report.read_during.start()) {
-            continue;
-        }
         let caller = *CALLERS.iter().find(|caller| caller.store == report.store).unwrap();
-        for limit in history.policy.limits.iter().filter(|limit| limit.meter == month) {
-            let counter = Counter::new(history, limit, caller);
-            let min_used = counter.get_min_used(&window, at);
-            totals.push((report, limit, min_used..=counter.get_max_used(&window, at..=at)));
+        for limit in history.policy.limits.iter().filter(|limit| limit.meter == Meter::Month) {
+            counters.push((report, Counter::new(history, limit, caller)));
         }
     }
-    totals
+    counters
+}
+
+/// The bounds of the count of `window` when `report` was read.
+fn get_total_bounds(
+    report: &UsageReport,
+    counter: &Counter,
+    window: &Range<Millis>,
+) -> RangeInclusive<u64> {
+    let at = *report.read_during.end();
+    counter.get_min_used(window, at)..=counter.get_max_used(window, at..=at)
+}
+
+fn check_report(report: &UsageReport, counter: &Counter) {
+    let (store, name) = (report.store, counter.limit.name);
+    let window = counter.get_window(*report.read_during.end());
+    if !window.contains(report.read_during.start()) {
+        return;
+    }
+    let gauge = match report.usage["budgets"].as_array().unwrap() {
+        _ if name == "month" => &report.usage["month"],
+        budgets => budgets.iter().find(|budget| budget["name"] == name).unwrap(),
+    };
+    let used = gauge["used"].as_u64().unwrap();
+    let bounds = get_total_bounds(report, counter, &window);
+    assert!(bounds.contains(&used), "{name} of store {store} ends at {used}, not in {bounds:?}");
+}
+
+fn check_exports(history: &History, report: &UsageReport, counter: &Counter) {
+    let (store, name) = (report.store, counter.limit.name);
+    let periods = list_billing_periods(history.policy.get_billing_day(store));
+    for ((period, page), month) in periods.iter().zip(&history.exports).zip(PERIOD_NAMES) {
+        let id = store.to_string();
+        let row = page["stores"].as_array().unwrap().iter().find(|row| row["id"] == id);
+        let row = row.unwrap_or(&Value::Null);
+        let total = if name == "month" { &row["requests"] } else { &row["costs"][name] };
+        let (total, bounds) =
+            (total.as_u64().unwrap_or(0), get_total_bounds(report, counter, period));
+        assert!(
+            bounds.contains(&total),
+            "{name} of store {store} is exported for {month} as {total}, not in {bounds:?}"
+        );
+    }
+}
+
+/// Lists the totals above 0 that the model knows exactly.
+pub fn add_events(history: &History, events: &mut Vec<&str>) {
+    let has_leases = history.event_counts.contains_key("lease: granted");
+    for (report, counter) in list_reported_counters(history) {
+        let billing_day = history.policy.get_billing_day(report.store);
+        let [is_first_exact, is_second_exact] = list_billing_periods(billing_day).map(|period| {
+            let (min_total, max_total) = get_total_bounds(report, &counter, &period).into_inner();
+            min_total == max_total && max_total > 0
+        });
+        if is_first_exact || is_second_exact {
+            events.push(if has_leases {
+                "exact month total after leases"
+            } else {
+                "exact month total"
+            });
+        }
+        let spans_calendar_months = [0..FEBRUARY_START, FEBRUARY_START..Millis::MAX]
+            .iter()
+            .all(|month| counter.get_min_used(month, 0) > 0);
+        events.extend(match (billing_day, is_first_exact, is_second_exact) {
+            (15, true, true) => Some("billing day 15: exact totals in both periods"),
+            (31, true, true) => Some("billing day 31: exact totals in both periods"),
+            (_, true, false) if spans_calendar_months => {
+                Some("billing day: exact total across the 1st")
+            }
+            _ => None,
+        });
+    }
 }

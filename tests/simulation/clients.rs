@@ -18,7 +18,7 @@ use crate::{
     limits::{Limit, Meter},
     origin::{LOOKUP_HEADER, RUN_HEADER},
     pipe::{Blob, create_pipe},
-    policy::{CALLERS, Route},
+    policy::{CALLERS, IP_ADDRESSES, Route},
 };
 
 /// How long an invocation may run after its client has disconnected.
@@ -36,6 +36,7 @@ pub async fn run_client(environment: &Rc<TestEnvironment>, start_period: Millis,
         (20, 2 * SECOND),
         (8, MINUTE),
     ]);
+    let ip_address = environment.sample_choice(&IP_ADDRESSES);
     let write_probability = environment.sample_choice(&[0.0, 0.5, 1.0]);
     let key_count = environment.sample_choice(&[2, 6, 40]);
     let main_route = environment.sample_choice(&[
@@ -48,6 +49,7 @@ pub async fn run_client(environment: &Rc<TestEnvironment>, start_period: Millis,
     let requests = (0..environment.sample_range(1..max_count)).map(|_| {
         let mut spec = RequestSpec {
             caller,
+            ip_address,
             key: None,
             method: "GET",
             route: Route::Orders,
@@ -77,6 +79,7 @@ pub async fn run_client(environment: &Rc<TestEnvironment>, start_period: Millis,
 pub async fn run_burst(environment: &Rc<TestEnvironment>, start_period: Millis, scale: u64) {
     environment.clock.sleep(environment.sample_range(0..start_period)).await;
     let caller = environment.sample_choice(&CALLERS);
+    let ip_address = environment.sample_choice(&IP_ADDRESSES);
     let isolate_index = environment.sample_bool(0.7).then(|| environment.sample_isolate_index());
     let max_interval = environment.sample_choice(&[15, 50, 120, 300]);
     let route = environment.sample_choice(&[Route::Orders, Route::Orders, Route::Batch]);
@@ -88,6 +91,7 @@ pub async fn run_burst(environment: &Rc<TestEnvironment>, start_period: Millis, 
             key_count.map(|count| 1000 * (route as u64 + 1) + environment.sample_range(0..count));
         let spec = RequestSpec {
             caller,
+            ip_address,
             key,
             method: match (key, route) {
                 (Some(_), _) => "POST",
@@ -173,6 +177,7 @@ fn build_request(
 ) -> Request<Invocation> {
     let mut headers = Headers::default();
     headers.append("Authorization", format!("Bearer {}", spec.caller.token));
+    headers.append("CF-Connecting-IP", spec.ip_address);
     if let Some(key) = spec.key {
         headers.append("Idempotency-Key", key);
     }

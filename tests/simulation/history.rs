@@ -52,6 +52,7 @@ pub enum Fault {
 #[derive(Clone, Debug, PartialEq)]
 pub struct RequestSpec {
     pub caller: Caller,
+    pub ip_address: &'static str,
     pub key: Option<u64>,
     pub method: &'static str,
     pub route: Route,

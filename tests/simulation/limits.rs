@@ -11,6 +11,8 @@ use crate::{
 /// In the order in which a request meets them.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Stage {
+    /// A rule with a lone `per = "ip"`, which applies before the caller is identified.
+    Ip,
     Install,
     Store,
     Rule,
@@ -26,6 +28,17 @@ pub enum Meter {
         burst: u64,
     },
     Slots,
+}
+
+/// Requests with equal IDs share a limit's counter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum CounterId {
+    Ip(&'static str),
+    /// `partition` is an install or a user.
+    Store {
+        store: u64,
+        partition: Option<u64>,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -62,6 +75,8 @@ pub fn list_limits(scale: u64) -> Vec<Limit> {
         route: Some(Route::Images),
         ..create_rule("images", meter, [limit; 2])
     };
+    let create_ip_rule =
+        |name, meter, limit| Limit { stage: Stage::Ip, ..create_rule(name, meter, [limit; 2]) };
     let (minute, route_cost) = (Meter::Window(MINUTE), Some((Route::Batch, 5)));
     vec![
         create_budget("install", Stage::Install, minute, [30, 30]),
@@ -94,6 +109,8 @@ pub fn list_limits(scale: u64) -> Vec<Limit> {
             is_per_user: true,
             ..create_rule("streams", Meter::Slots, [3, 2])
         },
+        create_ip_rule("ip-window", Meter::Window(20 * SECOND), 30 * scale),
+        create_ip_rule("ip-concurrent", Meter::Slots, 6),
     ]
 }
 
@@ -106,10 +123,13 @@ impl Limit {
         }
     }
 
-    /// Callers with equal IDs share a counter.
-    pub fn get_counter_id(&self, caller: Caller) -> (u64, Option<u64>) {
-        let user = self.is_per_user.then_some(caller.user);
-        (caller.store, if self.stage == Stage::Install { caller.install } else { user })
+    pub fn get_counter_id(&self, spec: &RequestSpec) -> CounterId {
+        let Caller { store, install, user, .. } = spec.caller;
+        match self.stage {
+            Stage::Ip => CounterId::Ip(spec.ip_address),
+            Stage::Install => CounterId::Store { store, partition: install },
+            _ => CounterId::Store { store, partition: self.is_per_user.then_some(user) },
+        }
     }
 
     pub fn get_limit(&self, caller: Caller) -> u64 {
@@ -125,7 +145,7 @@ impl Limit {
     pub fn is_billable(&self) -> bool {
         self.stage == Stage::Forward
             || self.route_cost.is_some()
-            || matches!(self.meter, Meter::Month | Meter::Slots)
+            || (self.stage != Stage::Ip && matches!(self.meter, Meter::Month | Meter::Slots))
     }
 
     pub fn describe_rejection(&self) -> String {
@@ -134,7 +154,11 @@ impl Limit {
 
     pub fn to_rule_json(self) -> Value {
         let field = if self.meter == Meter::Slots { "at_once" } else { "requests" };
-        let mut rule = json!({ field: { PLANS[0]: self.by_plan[0], PLANS[1]: self.by_plan[1] } });
+        let mut rule = if self.stage == Stage::Ip {
+            json!({ field: self.by_plan[0], "per": "ip" })
+        } else {
+            json!({ field: { PLANS[0]: self.by_plan[0], PLANS[1]: self.by_plan[1] } })
+        };
         match self.meter {
             Meter::Window(length) => rule["window"] = json!(format!("{}s", length / SECOND)),
             Meter::Month => rule["window"] = json!("month"),

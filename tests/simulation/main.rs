@@ -77,6 +77,9 @@ const EXPECTED_EVENTS: &[&str] = &[
     "billing day 15: exact totals in both periods",
     "billing day 31: exact totals in both periods",
     "billing day: exact total across the 1st",
+    "ip: rejected after a failed lookup",
+    "ip: rejected after a replay",
+    "ip: rejected after another store's request",
 ];
 
 fn get_seeds() -> Range<u64> {

@@ -28,6 +28,7 @@ pub fn check_history(history: &History) {
 /// The cases that the checks met in `history`, for the coverage list.
 pub fn list_events(history: &History) -> Vec<&'static str> {
     let mut events = Vec::new();
+    rate_limits::add_events(history, &mut events);
     usage::add_events(history, &mut events);
     events
 }

@@ -33,6 +33,9 @@ pub const CALLERS: [Caller; 7] = [
     Caller { token: 6, store: 2, install: None, user: 2 },
 ];
 
+/// Each is a network of its own, and callers of both stores use it.
+pub const IP_ADDRESSES: [&str; 3] = ["192.0.2.1", "192.0.2.2", "2001:db8::1"];
+
 pub const STORES: [u64; 2] = [1, 2];
 
 pub const PLANS: [&str; 2] = ["small", "large"];

@@ -48,10 +48,18 @@ fn get_release_deadline(history: &History, request: &SentRequest) -> Millis {
     last_renewal_at.max(active_until + ORIGIN_TIMEOUT + MAX_NETWORK_DELAY) + CLAIM_TTL
 }
 
-/// Whether `holder` may have held its slots and claim when `request` was decided.
+/// Whether `holder` may have held its store's slots and its claim when `request` was decided.
 pub fn may_hold_during(history: &History, holder: &SentRequest, request: &SentRequest) -> bool {
+    may_be_admitted_to_run(holder) && may_be_active_during(history, holder, request)
+}
+
+/// Whether `request` may have been decided between the arrival of `holder` and its last release.
+pub fn may_be_active_during(
+    history: &History,
+    holder: &SentRequest,
+    request: &SentRequest,
+) -> bool {
     holder.index != request.index
-        && may_be_admitted_to_run(holder)
         && holder.sent_at <= get_decision_deadline(history, request)
         && request.sent_at <= get_release_deadline(history, holder)
 }
@@ -99,7 +107,7 @@ pub fn get_counted(history: &History, limit: &Limit, request: &SentRequest) -> C
         ResponseKind::Limited { limit_index } => {
             let rejecting = &history.policy.limits[limit_index];
             let is_counted = match limit.stage {
-                Stage::Install => rejecting.stage != Stage::Install,
+                Stage::Ip | Stage::Install => rejecting.stage > limit.stage,
                 Stage::Store => rejecting.stage == Stage::Forward,
                 Stage::Rule | Stage::Forward => false,
             };
@@ -120,6 +128,7 @@ pub fn get_counted(history: &History, limit: &Limit, request: &SentRequest) -> C
                 Counted::No
             }
         }
+        _ if limit.stage == Stage::Ip => Counted::Certainly,
         // The lookup that confirms a replay follows its admission.
         ResponseKind::LookupRejected | ResponseKind::OriginFailed => match request.spec.key {
             Some(_) => Counted::Possibly,

@@ -11,8 +11,8 @@ use crate::{
     clock::{MINUTE, Millis, SECOND},
     environment::{MAX_NETWORK_DELAY, MAX_RETURN_DELAY},
     history::{Fault, History},
-    limits::{Limit, Meter},
-    policy::{Caller, REJECTION_TTL},
+    limits::{CounterId, Limit, Meter},
+    policy::REJECTION_TTL,
 };
 
 /// A fault loses no more than was admitted within this time of it: 2 s of use, and the delay between
@@ -64,13 +64,11 @@ pub struct Counter<'a> {
 }
 
 impl<'a> Counter<'a> {
-    pub fn new(history: &'a History, limit: &'a Limit, caller: Caller) -> Self {
+    pub fn new(history: &'a History, limit: &'a Limit, id: CounterId) -> Self {
         let mut charges = Vec::new();
         for request in &history.requests {
             let spec = &request.spec;
-            if !limit.applies_to(spec)
-                || limit.get_counter_id(spec.caller) != limit.get_counter_id(caller)
-            {
+            if !limit.applies_to(spec) || limit.get_counter_id(spec) != id {
                 continue;
             }
             let counted = get_counted(history, limit, request);
@@ -82,7 +80,8 @@ impl<'a> Counter<'a> {
             let is_reported = run.is_some() && has_ended_cleanly(history, request);
             let latest_at = get_decision_deadline(history, request);
             let period = request.sent_at..=latest_at;
-            let overrides = list_possible_overrides(history, limit, caller.store, period.clone());
+            let overrides =
+                list_possible_overrides(history, limit, spec.caller.store, period.clone());
             charges.push(Charge {
                 request_index: request.index,
                 earliest_at: request.sent_at,
@@ -119,7 +118,10 @@ impl<'a> Counter<'a> {
             }
         };
         let losses = history.faults.iter().map(to_loss).collect();
-        let billing_day = history.policy.get_billing_day(caller.store);
+        let billing_day = match id {
+            CounterId::Ip(_) => 1,
+            CounterId::Store { store, .. } => history.policy.get_billing_day(store),
+        };
         Self { history, limit, billing_day, charges, losses }
     }
 

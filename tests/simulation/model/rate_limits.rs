@@ -1,5 +1,7 @@
 //! Windows, months and token buckets admit no more than their limits, and reject no earlier.
 
+use std::collections::BTreeSet;
+
 use super::{
     bounds::{get_decision_deadline, list_duplicates},
     counter::{Charge, Counter},
@@ -10,7 +12,7 @@ use crate::{
     environment::MAX_CLOCK_SKEW,
     history::{History, ResponseKind, SentRequest},
     limits::{Limit, Meter, Stage},
-    policy::{CALLERS, Caller, REJECTION_TTL},
+    policy::REJECTION_TTL,
 };
 
 pub fn check_rate_limits(history: &History) {
@@ -18,19 +20,18 @@ pub fn check_rate_limits(history: &History) {
         if limit.meter == Meter::Slots {
             continue;
         }
-        for (position, caller) in CALLERS.iter().enumerate() {
-            let shares_counter =
-                |other: &Caller| limit.get_counter_id(*other) == limit.get_counter_id(*caller);
-            if CALLERS[..position].iter().any(shares_counter) {
-                continue;
-            }
-            let counter = Counter::new(history, limit, *caller);
+        let ids = history.requests.iter().map(|request| limit.get_counter_id(&request.spec));
+        for id in ids.collect::<BTreeSet<_>>() {
+            let counter = Counter::new(history, limit, id);
             counter.check_admissions_in_order();
             if !limit.has_cost_header {
                 counter.check_admissions();
             }
             for request in &history.requests {
-                match request.get_response_kind().filter(|_| shares_counter(&request.spec.caller)) {
+                match request
+                    .get_response_kind()
+                    .filter(|_| limit.get_counter_id(&request.spec) == id)
+                {
                     Some(ResponseKind::Limited { limit_index: index }) if index == limit_index => {
                         counter.check_rejection(request)
                     }
@@ -40,6 +41,33 @@ pub fn check_rate_limits(history: &History) {
                     _ => {}
                 }
             }
+        }
+    }
+}
+
+/// Classifies each rejection of an IP address's window by the earlier requests that it counted.
+pub fn add_events(history: &History, events: &mut Vec<&str>) {
+    for (request, response) in history.list_responses() {
+        let ResponseKind::Limited { limit_index } = response.kind else { continue };
+        let limit = &history.policy.limits[limit_index];
+        let (Stage::Ip, Meter::Window(length)) = (limit.stage, limit.meter) else { continue };
+        let earlier = history.requests[..request.index].iter().filter(|other| {
+            other.spec.ip_address == request.spec.ip_address
+                && other.sent_at / length == request.sent_at / length
+        });
+        let is_other_store =
+            |other: &SentRequest| other.spec.caller.store != request.spec.caller.store;
+        if earlier.clone().any(|other| other.run_index.is_some() && is_other_store(other)) {
+            events.push("ip: rejected after another store's request");
+        }
+        if earlier.clone().any(SentRequest::is_replay) {
+            events.push("ip: rejected after a replay");
+        }
+        if earlier
+            .clone()
+            .any(|other| other.get_response_kind() == Some(ResponseKind::LookupRejected))
+        {
+            events.push("ip: rejected after a failed lookup");
         }
     }
 }
@@ -99,15 +127,25 @@ impl Counter<'_> {
     /// A rejection may be a cached copy of an earlier one, and so predate its request.
     fn get_earliest_rejection_time(&self, request: &SentRequest) -> Millis {
         let spec = &request.spec;
+        let ttl = match (self.limit.stage, self.limit.meter) {
+            (Stage::Ip, Meter::Window(length)) => length,
+            _ => REJECTION_TTL,
+        };
         let sources = self.history.requests.iter().filter(|other| {
             let kind = other.get_response_kind();
-            (other.spec.caller.store, other.spec.caller.install)
-                == (spec.caller.store, spec.caller.install)
+            let shares_cache = match self.limit.stage {
+                Stage::Ip => other.spec.ip_address == spec.ip_address,
+                _ => {
+                    (other.spec.caller.store, other.spec.caller.install)
+                        == (spec.caller.store, spec.caller.install)
+                }
+            };
+            shares_cache
                 && matches!(
                     kind,
                     None | Some(ResponseKind::Unavailable | ResponseKind::Limited { .. })
                 )
-                && request.sent_at <= get_decision_deadline(self.history, other) + REJECTION_TTL
+                && request.sent_at <= get_decision_deadline(self.history, other) + ttl
         });
         sources.map(|source| source.sent_at).fold(request.sent_at, Millis::min)
     }
@@ -116,7 +154,8 @@ impl Counter<'_> {
     fn check_longest_wait(&self, request: &SentRequest, rejecting: &Limit) {
         let (limit, spec, response) =
             (self.limit, &request.spec, request.response.as_ref().unwrap());
-        let is_applicable = (limit.stage, rejecting.stage) == (Stage::Rule, Stage::Rule)
+        let is_applicable = limit.stage == rejecting.stage
+            && matches!(limit.stage, Stage::Ip | Stage::Rule)
             && matches!(limit.meter, Meter::Window(_))
             && limit.applies_to(spec);
         // A duplicate meets the billable rules apart from the others.

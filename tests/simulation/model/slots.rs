@@ -1,6 +1,6 @@
 //! Slots stay within their limit, are rejected only when all may be held, and are all released.
 
-use super::bounds::{may_hold_during, must_hold_at};
+use super::bounds::{Counted, get_counted, may_be_active_during, must_hold_at};
 use crate::{
     history::{History, ResponseKind, SentRequest},
     limits::Meter,
@@ -17,7 +17,7 @@ pub fn check_slots(history: &History) {
             let shares_slots = |other: &&SentRequest| {
                 other.index != index
                     && limit.applies_to(&other.spec)
-                    && limit.get_counter_id(other.spec.caller) == limit.get_counter_id(caller)
+                    && limit.get_counter_id(&other.spec) == limit.get_counter_id(&request.spec)
             };
             let others = history.requests.iter().filter(shares_slots);
             if let Some(run) = history.get_run(request) {
@@ -26,7 +26,12 @@ pub fn check_slots(history: &History) {
                     runs.filter(|other| must_hold_at(history, other, run.started_at)).count();
                 assert!(held < slot_count, "{name} admitted request {index} beside {held} others");
             } else if request.get_response_kind() == Some(ResponseKind::Limited { limit_index }) {
-                let held = others.filter(|other| may_hold_during(history, other, request)).count();
+                // A slot of an IP address is also held during a lookup, a replay or a rejection.
+                let may_hold = |other: &&SentRequest| {
+                    get_counted(history, limit, other) != Counted::No
+                        && may_be_active_during(history, other, request)
+                };
+                let held = others.filter(may_hold).count();
                 assert!(
                     held >= slot_count,
                     "{name} rejected request {index} with {held} slots held"

@@ -9,8 +9,7 @@ use crate::{
     calendar::{FEBRUARY_START, PERIOD_NAMES, list_billing_periods},
     clock::Millis,
     history::{History, UsageReport},
-    limits::Meter,
-    policy::CALLERS,
+    limits::{CounterId, Meter},
 };
 
 pub fn check_usage(history: &History) {
@@ -23,9 +22,9 @@ pub fn check_usage(history: &History) {
 fn list_reported_counters(history: &History) -> Vec<(&UsageReport, Counter<'_>)> {
     let mut counters = Vec::new();
     for report in &history.usage_reports {
-        let caller = *CALLERS.iter().find(|caller| caller.store == report.store).unwrap();
+        let id = CounterId::Store { store: report.store, partition: None };
         for limit in history.policy.limits.iter().filter(|limit| limit.meter == Meter::Month) {
-            counters.push((report, Counter::new(history, limit, caller)));
+            counters.push((report, Counter::new(history, limit, id)));
         }
     }
     counters

@@ -118,6 +118,8 @@ pub struct Run {
     /// `None` for a reset.
     pub status: Option<u16>,
     pub reported_cost: Option<u64>,
+    /// For a 403, the status of the lookup that its request made next. A reset is 502.
+    pub next_lookup_status: Option<u16>,
     /// Whether the gateway took the response's headers.
     pub has_responded: bool,
     /// Whether the origin truncates the body, or pauses in it for the origin timeout.

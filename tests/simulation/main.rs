@@ -80,6 +80,10 @@ const EXPECTED_EVENTS: &[&str] = &[
     "ip: rejected after a failed lookup",
     "ip: rejected after a replay",
     "ip: rejected after another store's request",
+    "403: ran again after a lookup's 401 or 403",
+    "403: replayed after a lookup's 429",
+    "403: replayed after a lookup's 5xx or reset",
+    "403: replayed after a successful lookup",
 ];
 
 fn get_seeds() -> Range<u64> {

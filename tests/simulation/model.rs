@@ -11,6 +11,7 @@ mod idempotency;
 mod identity;
 mod overrides;
 mod rate_limits;
+mod records;
 mod slots;
 mod usage;
 
@@ -28,6 +29,7 @@ pub fn check_history(history: &History) {
 /// The cases that the checks met in `history`, for the coverage list.
 pub fn list_events(history: &History) -> Vec<&'static str> {
     let mut events = Vec::new();
+    idempotency::add_events(history, &mut events);
     rate_limits::add_events(history, &mut events);
     usage::add_events(history, &mut events);
     events

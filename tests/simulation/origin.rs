@@ -32,7 +32,7 @@ pub async fn handle_request(
     let revoked_at = environment.history.borrow().revoked_at.get(&token).copied();
     let is_revoked = revoked_at.is_some_and(|at| at <= environment.clock.now());
     if request.url.ends_with("/whoami") {
-        handle_lookup(environment, token, is_revoked).await
+        handle_lookup(environment, invocation.request_index.unwrap(), token, is_revoked).await
     } else {
         run_handler(environment, invocation.request_index.unwrap(), request.body, is_revoked).await
     }
@@ -40,15 +40,29 @@ pub async fn handle_request(
 
 async fn handle_lookup(
     environment: &TestEnvironment,
+    request_index: usize,
     token: usize,
     is_revoked: bool,
 ) -> Result<Response<Invocation>> {
-    environment.clock.sleep(environment.sample_range(1..MAX_LOOKUP_TIME)).await;
-    let status = if environment.sample_bool(environment.fault_rates.get().origin / 4.0) {
+    // What this lookup gives decides whether that 403 is stored, so it fails more often.
+    let forbidden_run_index = {
+        let history = environment.history.borrow();
+        let is_forbidden = |run: &Run| run.has_responded && run.status == Some(403);
+        history.requests[request_index]
+            .run_index
+            .filter(|index| is_forbidden(&history.runs[*index]))
+    };
+    let fault_rate =
+        forbidden_run_index.map_or(environment.fault_rates.get().origin / 4.0, |_| 0.6);
+    let status = if environment.sample_bool(fault_rate) {
         environment.sample_choice(&[None, Some(403), Some(429), Some(500)])
     } else {
         Some(if is_revoked { 401 } else { 200 })
     };
+    if let Some(index) = forbidden_run_index {
+        environment.history.borrow_mut().runs[index].next_lookup_status = status.or(Some(502));
+    }
+    environment.clock.sleep(environment.sample_range(1..MAX_LOOKUP_TIME)).await;
     if status != Some(200) {
         let lookup =
             FailedLookup { token, at: environment.clock.now(), status: status.unwrap_or(502) };
@@ -91,7 +105,7 @@ async fn run_handler(
     let status = if is_revoked {
         Some(401)
     } else if sample_fault() {
-        environment.sample_choice(&[None, Some(500), Some(503), Some(429), Some(400)])
+        environment.sample_choice(&[None, Some(500), Some(503), Some(429), Some(400), Some(403)])
     } else {
         Some(201)
     };
@@ -111,6 +125,7 @@ async fn run_handler(
             active_until: started_at + delay.min(ORIGIN_TIMEOUT),
             status,
             reported_cost,
+            next_lookup_status: None,
             has_responded: false,
             is_body_faulty: false,
             body: body.clone(),

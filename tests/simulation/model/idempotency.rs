@@ -1,11 +1,15 @@
 //! A key runs once, a stored response is final, and each 409, 422 and 429 for a key has a cause.
 
-use super::bounds::{
-    has_ended_cleanly, list_duplicates, may_be_admitted_to_run, may_hold_during, must_hold_at,
+use super::{
+    bounds::{list_duplicates, may_hold_during, must_hold_at},
+    records::{
+        get_stored_run_index, has_same_fingerprint, may_be_declined, may_be_stored,
+        may_be_stored_without_body, may_have_unknown_outcome,
+    },
 };
 use crate::{
     history::{History, ReceivedResponse, ResponseKind, Run, SentRequest},
-    policy::{DUPLICATE_WAIT, MAX_STORED_BYTES},
+    policy::DUPLICATE_WAIT,
 };
 
 pub fn check_idempotency(history: &History) {
@@ -14,23 +18,10 @@ pub fn check_idempotency(history: &History) {
             check_run(history, request, run);
         }
         if let Some(response) = &request.response {
-            check_stored_response(history, request, response);
+            check_stored_response(history, request);
             check_cause(history, request, response);
         }
     }
-}
-
-fn is_storable(status: Option<u16>) -> bool {
-    matches!(status, Some(201 | 400))
-}
-
-/// Whether the origin said that the write had no effect.
-fn is_declined(run: &Run) -> bool {
-    run.has_responded && matches!(run.status, Some(401 | 429 | 503))
-}
-
-fn has_same_fingerprint(first: &SentRequest, second: &SentRequest) -> bool {
-    (first.spec.route, &first.spec.body) == (second.spec.route, &second.spec.body)
 }
 
 fn check_run(history: &History, request: &SentRequest, run: &Run) {
@@ -44,27 +35,14 @@ fn check_run(history: &History, request: &SentRequest, run: &Run) {
             "request {index} ran while request {other_index} held its key"
         );
         assert!(
-            !history.policy.is_at_most_once || is_declined(earlier),
+            !history.policy.is_at_most_once || may_be_declined(history, other, earlier),
             "request {index} repeats the write of request {other_index} under at_most_once"
         );
     }
 }
 
-/// A response is known to be stored if it is a replay, or if it arrived whole with no logged error.
-/// A truncated 2xx is stored too, without its body.
-fn check_stored_response(history: &History, request: &SentRequest, response: &ReceivedResponse) {
-    let run_index = match (response.kind, history.get_run(request)) {
-        (ResponseKind::Replayed { run_index }, _) => Some(run_index),
-        (_, Some(run)) if run.has_responded && is_storable(run.status) => {
-            let is_whole =
-                response.body.as_ref() == Some(&run.body) && request.logged_error.is_none();
-            let is_stored =
-                is_whole || (run.status == Some(201) && has_ended_cleanly(history, request));
-            request.run_index.filter(|_| is_stored)
-        }
-        _ => None,
-    };
-    let Some(run_index) = run_index else { return };
+fn check_stored_response(history: &History, request: &SentRequest) {
+    let Some(run_index) = get_stored_run_index(history, request) else { return };
     for other in list_duplicates(history, request) {
         let index = other.index;
         assert!(
@@ -78,27 +56,6 @@ fn check_stored_response(history: &History, request: &SentRequest, response: &Re
             );
         }
     }
-}
-
-fn may_be_stored(history: &History, request: &SentRequest) -> bool {
-    history.get_run(request).is_some_and(|run| run.has_responded && is_storable(run.status))
-}
-
-fn may_be_stored_without_body(history: &History, request: &SentRequest) -> bool {
-    let is_unstorable = |run: &Run| run.is_body_faulty || run.body.0.len() > MAX_STORED_BYTES;
-    may_be_stored(history, request)
-        && (history.get_run(request).is_some_and(is_unstorable)
-            || !has_ended_cleanly(history, request))
-}
-
-fn may_have_unknown_outcome(history: &History, request: &SentRequest) -> bool {
-    let is_known = |run: &Run| {
-        let is_stored = run.status == Some(201) || (run.status == Some(400) && !run.is_body_faulty);
-        is_declined(run) || (run.has_responded && is_stored)
-    };
-    history.policy.is_at_most_once
-        && may_be_admitted_to_run(request)
-        && !(has_ended_cleanly(history, request) && history.get_run(request).is_some_and(is_known))
 }
 
 /// A response that depends on a key's record needs another request that can have left that record.
@@ -134,4 +91,23 @@ fn check_cause(history: &History, request: &SentRequest, response: &ReceivedResp
         _ => true,
     };
     assert!(is_justified, "request {} got {:?} without a cause", request.index, response.kind);
+}
+
+/// Lists what followed a handler's 403.
+pub fn add_events(history: &History, events: &mut Vec<&str>) {
+    for (request, response) in history.list_responses() {
+        if let ResponseKind::Replayed { run_index } = response.kind {
+            events.extend(history.runs[run_index].next_lookup_status.map(|status| match status {
+                200 => "403: replayed after a successful lookup",
+                429 => "403: replayed after a lookup's 429",
+                _ => "403: replayed after a lookup's 5xx or reset",
+            }));
+        }
+        let lookup_status = history.get_run(request).and_then(|run| run.next_lookup_status);
+        if matches!(lookup_status, Some(401 | 403))
+            && list_duplicates(history, request).any(|other| other.run_index > request.run_index)
+        {
+            events.push("403: ran again after a lookup's 401 or 403");
+        }
+    }
 }

@@ -219,6 +219,7 @@ async fn receive_response(
         status: response.status.as_u16(),
         kind,
         retry_after: retry_after.map(|seconds| seconds.parse::<u64>().unwrap() * SECOND),
+        shadow_name: response.headers.get("x-ratelimit-shadow").map(str::to_owned),
         body: None,
     });
     let body = read_body(environment, response.body, if is_slow { 15 * SECOND } else { 0 }).await;

@@ -82,6 +82,8 @@ pub struct ReceivedResponse {
     pub status: u16,
     pub kind: ResponseKind,
     pub retry_after: Option<Millis>,
+    /// The limit that `X-RateLimit-Shadow` names.
+    pub shadow_name: Option<String>,
     /// `None` if it was truncated.
     pub body: Option<Blob>,
 }
@@ -113,6 +115,8 @@ pub enum ResponseKind {
 #[derive(Debug)]
 pub struct Run {
     pub started_at: Millis,
+    /// Whether it had `X-Gateway-Store`.
+    pub is_identified: bool,
     /// The latest instant at which the origin was working and the gateway had to wait for it.
     pub active_until: Millis,
     /// `None` for a reset.
@@ -157,6 +161,13 @@ impl SentRequest {
         self.response.as_ref().map(|response| response.kind)
     }
 
+    /// Whether its response is the failure of a lookup.
+    pub fn has_lookup_failure(&self) -> bool {
+        use ResponseKind::{LookupRejected, OriginFailed};
+        self.run_index.is_none()
+            && matches!(self.get_response_kind(), Some(LookupRejected | OriginFailed))
+    }
+
     pub fn is_replay(&self) -> bool {
         use ResponseKind::{Replayed, ReplayedWithoutBody};
         matches!(self.get_response_kind(), Some(Replayed { .. } | ReplayedWithoutBody))
@@ -170,6 +181,11 @@ impl History {
 
     pub fn get_run(&self, request: &SentRequest) -> Option<&Run> {
         request.run_index.map(|index| &self.runs[index])
+    }
+
+    /// Whether `request` was forwarded without an identity.
+    pub fn is_unidentified(&self, request: &SentRequest) -> bool {
+        self.get_run(request).is_some_and(|run| !run.is_identified)
     }
 
     pub fn count_faults(&self, period: RangeInclusive<Millis>) -> u64 {

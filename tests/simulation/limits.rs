@@ -51,6 +51,7 @@ pub struct Limit {
     pub is_per_user: bool,
     pub route_cost: Option<(Route, u64)>,
     pub has_cost_header: bool,
+    pub is_shadow: bool,
 }
 
 /// `scale` raises the budgets and windows, because a count is only preallocated or leased under a
@@ -65,6 +66,7 @@ pub fn list_limits(scale: u64) -> Vec<Limit> {
         is_per_user: false,
         route_cost: None,
         has_cost_header: false,
+        is_shadow: false,
     };
     let create_budget = |name, stage, meter, by_plan: [u64; 2]| Limit {
         stage,

@@ -84,6 +84,12 @@ const EXPECTED_EVENTS: &[&str] = &[
     "403: replayed after a lookup's 429",
     "403: replayed after a lookup's 5xx or reset",
     "403: replayed after a successful lookup",
+    "shadow: keyed write got its lookup's failure",
+    "shadow: month counted past its quota",
+    "shadow: reported by a listed limit",
+    "shadow: reported under true",
+    "shadow: unidentified keyed write",
+    "shadow: unidentified request without a key",
 ];
 
 fn get_seeds() -> Range<u64> {

@@ -12,6 +12,7 @@ mod identity;
 mod overrides;
 mod rate_limits;
 mod records;
+mod shadow;
 mod slots;
 mod usage;
 
@@ -23,6 +24,7 @@ pub fn check_history(history: &History) {
     slots::check_slots(history);
     idempotency::check_idempotency(history);
     identity::check_identities(history);
+    shadow::check_shadow_mode(history);
     check_responses(history);
 }
 
@@ -31,6 +33,7 @@ pub fn list_events(history: &History) -> Vec<&'static str> {
     let mut events = Vec::new();
     idempotency::add_events(history, &mut events);
     rate_limits::add_events(history, &mut events);
+    shadow::add_events(history, &mut events);
     usage::add_events(history, &mut events);
     events
 }

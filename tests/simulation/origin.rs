@@ -34,7 +34,7 @@ pub async fn handle_request(
     if request.url.ends_with("/whoami") {
         handle_lookup(environment, invocation.request_index.unwrap(), token, is_revoked).await
     } else {
-        run_handler(environment, invocation.request_index.unwrap(), request.body, is_revoked).await
+        run_handler(environment, invocation.request_index.unwrap(), request, is_revoked).await
     }
 }
 
@@ -97,7 +97,7 @@ fn convert_status(status: Option<u16>) -> Result<StatusCode> {
 async fn run_handler(
     environment: &Rc<TestEnvironment>,
     request_index: usize,
-    upload: Body<Invocation>,
+    request: Request<Invocation>,
     is_revoked: bool,
 ) -> Result<Response<Invocation>> {
     let sample_fault = || environment.sample_bool(environment.fault_rates.get().origin);
@@ -118,10 +118,12 @@ async fn run_handler(
     let (run_index, started_at) =
         (environment.history.borrow().runs.len(), environment.clock.now());
     let body = Blob::generate(run_index as u64, length);
+    let store = request.headers.get("x-gateway-store").map(|id| id.parse::<u64>().unwrap());
     let expected_upload = {
         let mut history = environment.history.borrow_mut();
         history.runs.push(Run {
             started_at,
+            is_identified: store.is_some(),
             active_until: started_at + delay.min(ORIGIN_TIMEOUT),
             status,
             reported_cost,
@@ -133,9 +135,11 @@ async fn run_handler(
         let request = &mut history.requests[request_index];
         let earlier_run = request.run_index.replace(run_index);
         assert_eq!(earlier_run, None, "request {request_index} was forwarded twice");
+        let is_own_store = store.is_none_or(|store| store == request.spec.caller.store);
+        assert!(is_own_store, "request {request_index} has X-Gateway-Store {store:?}");
         request.spec.body.clone()
     };
-    let upload = read_body(environment, upload, 0).await;
+    let upload = read_body(environment, request.body, 0).await;
     assert_eq!(upload, Some(expected_upload), "the upload of request {request_index} changed");
 
     environment.clock.sleep(delay).await;

@@ -1,5 +1,7 @@
 //! A scenario's callers and policy, as data for the model and as the Worker's `POLICY`.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use crate::{
@@ -68,6 +70,8 @@ pub struct Policy {
     /// All the budgets of `list_limits`, and any of its rules.
     pub limits: Vec<Limit>,
     pub is_at_most_once: bool,
+    /// Whether `limits.shadow` is `true`. Otherwise it lists the limits that have `is_shadow`.
+    pub is_all_shadow: bool,
     /// For each of [`STORES`]. `None` leaves `identity.billing_day` unset.
     pub billing_days: Option<[u64; 2]>,
 }
@@ -84,6 +88,8 @@ impl Policy {
         };
         let build_plan = |index: usize| json!({ "requests": store.by_plan[index], "per_month": month.by_plan[index] });
         let rules: Value = rules.iter().map(|rule| (rule.name, rule.to_rule_json())).collect();
+        let shadow_limits = self.limits.iter().filter(|limit| limit.is_shadow);
+        let shadow_names: BTreeSet<_> = shadow_limits.map(|limit| limit.name).collect();
         let mut policy = json!({
             "origin_prefix": "/v1",
             "addresses": [{ "prefix": "/v1" }, { "prefix": "/alias", "ceiling": false }],
@@ -108,6 +114,7 @@ impl Policy {
                     },
                 },
                 "rules": rules,
+                "shadow": if self.is_all_shadow { json!(true) } else { json!(shadow_names) },
             },
             "idempotency": { "required": ["POST"], "at_most_once": self.is_at_most_once },
             "sizes": { "answer_bytes": MAX_STORED_BYTES },

@@ -77,7 +77,13 @@ fn sample_policy(random: &mut fastrand::Rng, workload: Workload, scale: u64) -> 
         random.f64() < probability
     });
     let billing_days = random.bool().then(|| STORES.map(|_| random.choice([1, 15, 31]).unwrap()));
-    Policy { limits, is_at_most_once: random.u8(..3) == 0, billing_days }
+    let shadow_probability = random.choice([0.0, 0.0, 0.0, 0.0, 0.0, 0.4, 1.0]).unwrap();
+    let mut shadow_names: Vec<_> = limits.iter().map(|limit| limit.name).collect();
+    shadow_names.dedup();
+    shadow_names.retain(|_| random.f64() < shadow_probability);
+    limits.iter_mut().for_each(|limit| limit.is_shadow = shadow_names.contains(&limit.name));
+    let is_all_shadow = shadow_probability == 1.0;
+    Policy { limits, is_at_most_once: random.u8(..3) == 0, is_all_shadow, billing_days }
 }
 
 /// Near the start of one store's billing period, or of the calendar month.

@@ -71,17 +71,20 @@ pub fn must_hold_at(history: &History, run: &Run, at: Millis) -> bool {
         && (at < run.started_at + ORIGIN_TIMEOUT || history.count_faults(run.started_at..=at) == 0)
 }
 
-/// The other requests with the same credential and `Idempotency-Key`.
+/// The other requests with the same credential and `Idempotency-Key`. A request that was
+/// forwarded without an identity has no record, and so no duplicates.
 pub fn list_duplicates<'a>(
     history: &'a History,
     request: &'a SentRequest,
 ) -> impl Iterator<Item = &'a SentRequest> {
     let spec = &request.spec;
-    let candidates = if spec.key.is_some() { &history.requests[..] } else { &[] };
+    let uses_key = spec.key.is_some() && !history.is_unidentified(request);
+    let candidates = if uses_key { &history.requests[..] } else { &[] };
     candidates.iter().filter(move |other| {
         other.spec.key == spec.key
             && other.spec.caller == spec.caller
             && other.index != request.index
+            && !history.is_unidentified(other)
     })
 }
 
@@ -94,6 +97,9 @@ pub enum Counted {
 
 /// Whether `limit`, which applies to `request`, counted it.
 pub fn get_counted(history: &History, limit: &Limit, request: &SentRequest) -> Counted {
+    if history.is_unidentified(request) && limit.stage != Stage::Ip {
+        return Counted::No;
+    }
     if request.run_index.is_some() {
         return Counted::Certainly;
     }
@@ -136,4 +142,11 @@ pub fn get_counted(history: &History, limit: &Limit, request: &SentRequest) -> C
         },
         _ => Counted::Certainly,
     }
+}
+
+/// Whether `request`, if `limit` counted it, had to fit under that limit. A shadow limit may count
+/// any number of requests, but must report those that do not fit.
+pub fn must_fit_limit(limit: &Limit, request: &SentRequest) -> bool {
+    !limit.is_shadow
+        || request.response.as_ref().is_some_and(|response| response.shadow_name.is_none())
 }

@@ -3,7 +3,7 @@
 use std::ops::{Range, RangeInclusive};
 
 use super::{
-    bounds::{Counted, get_counted, get_decision_deadline, has_ended_cleanly},
+    bounds::{Counted, get_counted, get_decision_deadline, has_ended_cleanly, must_fit_limit},
     overrides::{get_limit_bounds, list_possible_overrides},
 };
 use crate::{
@@ -29,6 +29,8 @@ pub struct Charge {
     /// Whether an override certainly applied to it.
     pub is_overridden: bool,
     is_certain: bool,
+    /// Whether it had to fit under `limit`.
+    pub must_fit: bool,
     /// The cost at admission.
     pub estimate: u64,
     /// The cost that the origin reported, or else `estimate`.
@@ -89,6 +91,7 @@ impl<'a> Counter<'a> {
                 limit: *get_limit_bounds(history, limit, spec.caller, period).end(),
                 is_overridden: !overrides.contains(&None),
                 is_certain: counted == Counted::Certainly,
+                must_fit: must_fit_limit(limit, request),
                 estimate: limit.get_cost(spec),
                 actual: run.and_then(|run| run.reported_cost).unwrap_or(limit.get_cost(spec)),
                 reported_by: if is_reported { request.ended_at } else { Millis::MAX },

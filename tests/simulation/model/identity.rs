@@ -1,9 +1,10 @@
 //! A revoked token stops working in time, and a caller is rejected only after a failed lookup.
 
+use super::bounds::get_decision_deadline;
 use crate::{
     clock::{MINUTE, Millis, SECOND},
     environment::MAX_CLOCK_SKEW,
-    history::{History, ResponseKind},
+    history::{History, SentRequest},
     origin::MAX_LOOKUP_TIME,
     policy::REJECTION_TTL,
 };
@@ -24,27 +25,31 @@ pub fn check_identities(history: &History) {
             // Isolates with different clocks share cached identities.
             let expires_at = revoked_at + IDENTITY_TTL + 2 * MAX_CLOCK_SKEW;
             assert!(
-                request.run_index.is_none() || request.sent_at <= expires_at,
+                history.get_run(request).is_none_or(|run| !run.is_identified)
+                    || request.sent_at <= expires_at,
                 "request {index} was forwarded after its revoked identity had expired"
             );
         }
-        let (ttl, statuses) = match response.kind {
-            ResponseKind::LookupRejected => (REJECTION_TTL, response.status..=response.status),
-            ResponseKind::OriginFailed if request.run_index.is_none() => (FAILURE_TTL, 500..=599),
-            _ => continue,
-        };
-        let period = request.sent_at - ttl - MAX_LOOKUP_TIME..=response.headers_at;
-        let has_failed_lookup = history.failed_lookups.iter().any(|lookup| {
-            lookup.token == token
-                && statuses.contains(&lookup.status)
-                && period.contains(&lookup.at)
-        });
-        // A lookup that several requests share is lost with the invocation that made it.
-        let may_be_lost = response.status == 502 && history.count_faults(period) > 0;
         assert!(
-            has_failed_lookup || may_be_lost,
+            !request.has_lookup_failure()
+                || may_have_lookup_status(history, request, response.status),
             "request {index} got {} without a failed lookup",
             response.status
         );
     }
+}
+
+/// Whether a lookup for `request`, perhaps a cached one, can have failed with `status`. The status
+/// 502 stands for each 5xx and for a reset.
+pub fn may_have_lookup_status(history: &History, request: &SentRequest, status: u16) -> bool {
+    let (ttl, statuses) =
+        if status == 502 { (FAILURE_TTL, 500..=599) } else { (REJECTION_TTL, status..=status) };
+    let period = request.sent_at - ttl - MAX_LOOKUP_TIME..=get_decision_deadline(history, request);
+    let has_failed_lookup = history.failed_lookups.iter().any(|lookup| {
+        lookup.token == request.spec.caller.token
+            && statuses.contains(&lookup.status)
+            && period.contains(&lookup.at)
+    });
+    // A lookup that several requests share is lost with the invocation that made it.
+    has_failed_lookup || (status == 502 && history.count_faults(period) > 0)
 }

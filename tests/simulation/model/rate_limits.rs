@@ -38,7 +38,8 @@ pub fn check_rate_limits(history: &History) {
                     Some(ResponseKind::Limited { limit_index: index }) => {
                         counter.check_longest_wait(request, &history.policy.limits[index])
                     }
-                    _ => {}
+                    Some(_) => counter.check_shadow_report(request),
+                    None => {}
                 }
             }
         }
@@ -88,7 +89,7 @@ impl Counter<'_> {
         for first in self.list_certain_charges() {
             let (start, mut total) = (first.earliest_at, 0);
             for charge in self.list_certain_charges() {
-                if charge.earliest_at < start || charge.limit > first.limit {
+                if !charge.must_fit || charge.earliest_at < start || charge.limit > first.limit {
                     continue;
                 }
                 total += charge.estimate;
@@ -107,11 +108,16 @@ impl Counter<'_> {
     /// A count can be above its limit after a reported cost or a lower override. Requests in flight
     /// may then be admitted, but not those sent later.
     fn check_admissions_in_order(&self) {
-        let is_applicable = |charge: &&Charge| self.limit.has_cost_header || charge.is_overridden;
+        let is_applicable = |charge: &&Charge| {
+            charge.must_fit && (self.limit.has_cost_header || charge.is_overridden)
+        };
         for charge in self.list_certain_charges().filter(is_applicable) {
             let window = self.get_window(charge.earliest_at);
             let earlier = self.list_certain_charges().filter(|other| {
-                window.contains(&other.earliest_at) && other.latest_at < charge.earliest_at
+                // A permit that was leased earlier is not reported, though later requests were.
+                (other.must_fit || !self.limit.is_shadow)
+                    && window.contains(&other.earliest_at)
+                    && other.latest_at < charge.earliest_at
             });
             let used: u64 =
                 earlier.map(|other| *other.get_cost_bounds(charge.earliest_at).start()).sum();
@@ -157,6 +163,7 @@ impl Counter<'_> {
         let is_applicable = limit.stage == rejecting.stage
             && matches!(limit.stage, Stage::Ip | Stage::Rule)
             && matches!(limit.meter, Meter::Window(_))
+            && !limit.is_shadow
             && limit.applies_to(spec);
         // A duplicate meets the billable rules apart from the others.
         if !is_applicable || list_duplicates(self.history, request).next().is_some() {
@@ -172,6 +179,31 @@ impl Counter<'_> {
             "Retry-After of request {} is shorter than the wait for {}",
             request.index,
             limit.name
+        );
+    }
+
+    /// A shadow window reports a request only if it is full. It does not wait for the return of
+    /// leases, which hold under a tenth of the limit.
+    fn check_shadow_report(&self, request: &SentRequest) {
+        let (limit, spec, response) =
+            (self.limit, &request.spec, request.response.as_ref().unwrap());
+        // A group's window has the same name as its slots.
+        let is_applicable = response.shadow_name.as_deref() == Some(limit.name)
+            && limit.name != "images"
+            && matches!(limit.meter, Meter::Window(_) | Meter::Month);
+        if !is_applicable {
+            return;
+        }
+        let period = request.sent_at..=response.headers_at;
+        let limit_bounds = get_limit_bounds(self.history, limit, spec.caller, period.clone());
+        let windows =
+            self.get_window(request.sent_at).start..self.get_window(response.headers_at).end;
+        let max_used = self.get_max_used(&windows, period) + limit_bounds.end() / 10;
+        assert!(
+            max_used + limit.get_cost(spec) > *limit_bounds.start(),
+            "the shadow limit {} reported request {} with at most {max_used} used",
+            limit.name,
+            request.index
         );
     }
 

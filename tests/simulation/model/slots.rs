@@ -1,6 +1,6 @@
 //! Slots stay within their limit, are rejected only when all may be held, and are all released.
 
-use super::bounds::{Counted, get_counted, may_be_active_during, must_hold_at};
+use super::bounds::{Counted, get_counted, may_be_active_during, must_fit_limit, must_hold_at};
 use crate::{
     history::{History, ResponseKind, SentRequest},
     limits::Meter,
@@ -20,8 +20,14 @@ pub fn check_slots(history: &History) {
                     && limit.get_counter_id(&other.spec) == limit.get_counter_id(&request.spec)
             };
             let others = history.requests.iter().filter(shares_slots);
-            if let Some(run) = history.get_run(request) {
-                let runs = others.filter_map(|other| history.get_run(other));
+            let get_holding_run = |holder: &SentRequest| {
+                history.get_run(holder).filter(|_| {
+                    must_fit_limit(limit, holder)
+                        && get_counted(history, limit, holder) == Counted::Certainly
+                })
+            };
+            if let Some(run) = get_holding_run(request) {
+                let runs = others.filter_map(get_holding_run);
                 let held =
                     runs.filter(|other| must_hold_at(history, other, run.started_at)).count();
                 assert!(held < slot_count, "{name} admitted request {index} beside {held} others");

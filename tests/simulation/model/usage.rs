@@ -72,7 +72,7 @@ fn check_exports(history: &History, report: &UsageReport, counter: &Counter) {
     }
 }
 
-/// Lists the totals above 0 that the model knows exactly.
+/// Lists the totals above 0 that the model knows exactly, and those above a shadow quota.
 pub fn add_events(history: &History, events: &mut Vec<&str>) {
     let has_leases = history.event_counts.contains_key("lease: granted");
     for (report, counter) in list_reported_counters(history) {
@@ -87,6 +87,13 @@ pub fn add_events(history: &History, events: &mut Vec<&str>) {
             } else {
                 "exact month total"
             });
+        }
+        let (limit, month) = (counter.limit, &report.usage["month"]);
+        if limit.is_shadow
+            && limit.name == "month"
+            && month["quota"].as_u64().is_some_and(|quota| month["used"].as_u64() > Some(quota))
+        {
+            events.push("shadow: month counted past its quota");
         }
         let spans_calendar_months = [0..FEBRUARY_START, FEBRUARY_START..Millis::MAX]
             .iter()

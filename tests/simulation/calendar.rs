@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use crate::clock::{DAY, Millis};
 
+/// A window of 30 days, which is aligned to the epoch, starts then too.
 pub const FEBRUARY_START: Millis = 1_801_440_000_000;
 
 /// The names that the usage export gives to the periods of [`list_billing_periods`].

@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::{
-    clock::{MINUTE, Millis, SECOND},
+    clock::{DAY, MINUTE, Millis, SECOND},
     history::RequestSpec,
-    policy::{COST_HEADER, Caller, PLANS, Route, get_plan_index},
+    policy::{COST_HEADER, Caller, PLANS, RECORD_TTL, Route, get_plan_index},
 };
 
 /// In the order in which a request meets them.
@@ -47,6 +47,7 @@ pub struct Limit {
     pub stage: Stage,
     pub meter: Meter,
     pub by_plan: [u64; 2],
+    /// If set, it applies only to the writes of this route.
     pub route: Option<Route>,
     pub is_per_user: bool,
     pub route_cost: Option<(Route, u64)>,
@@ -80,6 +81,7 @@ pub fn list_limits(scale: u64) -> Vec<Limit> {
     let create_ip_rule =
         |name, meter, limit| Limit { stage: Stage::Ip, ..create_rule(name, meter, [limit; 2]) };
     let (minute, route_cost) = (Meter::Window(MINUTE), Some((Route::Batch, 5)));
+    let thirty_days = Meter::Window(30 * DAY);
     vec![
         create_budget("install", Stage::Install, minute, [30, 30]),
         create_budget("ceiling", Stage::Store, minute, [50, 50]),
@@ -113,6 +115,8 @@ pub fn list_limits(scale: u64) -> Vec<Limit> {
         },
         create_ip_rule("ip-window", Meter::Window(20 * SECOND), 30 * scale),
         create_ip_rule("ip-concurrent", Meter::Slots, 6),
+        Limit { route: Some(Route::Orders), ..create_rule("per-30d", thirty_days, [8, 14]) },
+        Limit { route: Some(Route::Orders), ..create_ip_rule("ip-30d", thirty_days, 10) },
     ]
 }
 
@@ -121,7 +125,7 @@ impl Limit {
         match self.name {
             "install" => spec.caller.install.is_some(),
             "ceiling" => !spec.uses_alias,
-            _ => self.route.is_none_or(|route| route == spec.route),
+            _ => self.route.is_none_or(|route| route == spec.route && spec.method != "GET"),
         }
     }
 
@@ -148,6 +152,16 @@ impl Limit {
         self.stage == Stage::Forward
             || self.route_cost.is_some()
             || (self.stage != Stage::Ip && matches!(self.meter, Meter::Month | Meter::Slots))
+    }
+
+    /// Whether it is a fixed window that is longer than a record's lifetime.
+    pub fn is_long_window(&self) -> bool {
+        matches!(self.meter, Meter::Window(length) if length > RECORD_TTL)
+    }
+
+    /// Whether it is a long window whose wait would outlast a record that was made at `at`.
+    pub fn outlasts_record(&self, at: Millis) -> bool {
+        matches!(self.meter, Meter::Window(length) if length - at % length > RECORD_TTL)
     }
 
     pub fn describe_rejection(&self) -> String {

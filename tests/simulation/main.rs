@@ -90,6 +90,12 @@ const EXPECTED_EVENTS: &[&str] = &[
     "shadow: reported under true",
     "shadow: unidentified keyed write",
     "shadow: unidentified request without a key",
+    "long window: KeyBusy",
+    "long window: OutcomeUnknown",
+    "long window: rejected a duplicate after its wait",
+    "long window: rejected a repeat shortly before its end",
+    "long window: replay for a full IP address",
+    "long window: replay for a full store",
 ];
 
 fn get_seeds() -> Range<u64> {

@@ -9,6 +9,7 @@ mod bounds;
 mod counter;
 mod idempotency;
 mod identity;
+mod long_waits;
 mod overrides;
 mod rate_limits;
 mod records;
@@ -23,6 +24,7 @@ pub fn check_history(history: &History) {
     usage::check_usage(history);
     slots::check_slots(history);
     idempotency::check_idempotency(history);
+    long_waits::check_long_waits(history);
     identity::check_identities(history);
     shadow::check_shadow_mode(history);
     check_responses(history);
@@ -32,6 +34,7 @@ pub fn check_history(history: &History) {
 pub fn list_events(history: &History) -> Vec<&'static str> {
     let mut events = Vec::new();
     idempotency::add_events(history, &mut events);
+    long_waits::add_events(history, &mut events);
     rate_limits::add_events(history, &mut events);
     shadow::add_events(history, &mut events);
     usage::add_events(history, &mut events);

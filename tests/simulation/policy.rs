@@ -5,13 +5,14 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use crate::{
-    clock::{Millis, SECOND},
+    clock::{DAY, Millis, SECOND},
     limits::Limit,
 };
 
 pub const ORIGIN_TIMEOUT: Millis = 100 * SECOND;
 pub const CLAIM_TTL: Millis = ORIGIN_TIMEOUT + 15 * SECOND;
 pub const DUPLICATE_WAIT: Millis = 25 * SECOND;
+pub const RECORD_TTL: Millis = DAY;
 pub const REJECTION_TTL: Millis = 5 * SECOND;
 pub const MAX_STORED_BYTES: usize = 1_000_000;
 pub const COST_HEADER: &str = "X-Cost";

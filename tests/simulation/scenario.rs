@@ -65,11 +65,13 @@ pub fn run_scenario(seed: u64) -> History {
 fn sample_policy(random: &mut fastrand::Rng, workload: Workload, scale: u64) -> Policy {
     let rule_probability = random.choice([0.0, 0.2, 0.3, 0.7]).unwrap();
     let ip_rule_probability = random.choice([0.0, 0.0, 0.0, 0.5]).unwrap();
+    let long_window_probability = random.choice([0.0, 0.0, 0.0, 0.5]).unwrap();
     let mut limits = list_limits(scale);
     limits.retain(|limit| {
         let probability = match (workload, limit.stage, limit.meter) {
             // A request that meets a token bucket is never leased.
             (Workload::Bursts, _, Meter::TokenBucket { .. }) => 0.0,
+            _ if limit.is_long_window() => long_window_probability,
             (_, Stage::Ip, _) => ip_rule_probability,
             (_, Stage::Rule, _) => rule_probability,
             _ => 1.0,

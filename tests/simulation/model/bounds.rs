@@ -92,6 +92,8 @@ pub fn list_duplicates<'a>(
 pub enum Counted {
     No,
     Possibly,
+    /// It is a repeat, which the limit counted if it had capacity and admitted in any case.
+    UnlessFull,
     Certainly,
 }
 
@@ -109,7 +111,7 @@ pub fn get_counted(history: &History, limit: &Limit, request: &SentRequest) -> C
     if limit.is_billable() {
         return Counted::No;
     }
-    match kind {
+    let counted = match kind {
         ResponseKind::Limited { limit_index } => {
             let rejecting = &history.policy.limits[limit_index];
             let is_counted = match limit.stage {
@@ -117,8 +119,8 @@ pub fn get_counted(history: &History, limit: &Limit, request: &SentRequest) -> C
                 Stage::Store => rejecting.stage == Stage::Forward,
                 Stage::Rule | Stage::Forward => false,
             };
-            // A duplicate is counted before it waits, and meets the billable limits only if it then
-            // runs in place of the first.
+            // A duplicate is counted before it waits, and meets the billable limits and a full long
+            // window only if it then runs in place of the first.
             let may_have_waited = || {
                 list_duplicates(history, request).any(|other| {
                     let overlaps =
@@ -128,12 +130,13 @@ pub fn get_counted(history: &History, limit: &Limit, request: &SentRequest) -> C
             };
             if is_counted {
                 Counted::Certainly
-            } else if rejecting.is_billable() && may_have_waited() {
+            } else if (rejecting.is_billable() || rejecting.is_long_window()) && may_have_waited() {
                 Counted::Possibly
             } else {
                 Counted::No
             }
         }
+        _ if may_end_at_ip_stage(history, request) => Counted::Possibly,
         _ if limit.stage == Stage::Ip => Counted::Certainly,
         // The lookup that confirms a replay follows its admission.
         ResponseKind::LookupRejected | ResponseKind::OriginFailed => match request.spec.key {
@@ -141,7 +144,23 @@ pub fn get_counted(history: &History, limit: &Limit, request: &SentRequest) -> C
             None => Counted::No,
         },
         _ => Counted::Certainly,
-    }
+    };
+    let may_be_exempt = request.spec.key.is_some()
+        && !limit.is_shadow
+        && [request.sent_at, request.ended_at].into_iter().any(|at| limit.outlasts_record(at));
+    if counted == Counted::Certainly && may_be_exempt { Counted::UnlessFull } else { counted }
+}
+
+/// A full long window of an IP address must look up the caller and wait for its record before it
+/// can decide. If either fails, no limit has admitted the request.
+fn may_end_at_ip_stage(history: &History, request: &SentRequest) -> bool {
+    let is_undecided =
+        request.has_lookup_failure() || request.get_response_kind() == Some(ResponseKind::KeyBusy);
+    is_undecided
+        && request.spec.key.is_some()
+        && history.policy.limits.iter().any(|limit| {
+            limit.stage == Stage::Ip && limit.is_long_window() && limit.applies_to(&request.spec)
+        })
 }
 
 /// Whether `request`, if `limit` counted it, had to fit under that limit. A shadow limit may count

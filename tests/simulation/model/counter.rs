@@ -28,6 +28,7 @@ pub struct Charge {
     pub limit: u64,
     /// Whether an override certainly applied to it.
     pub is_overridden: bool,
+    /// Whether the counter holds it, or else was full.
     is_certain: bool,
     /// Whether it had to fit under `limit`.
     pub must_fit: bool,
@@ -90,8 +91,8 @@ impl<'a> Counter<'a> {
                 latest_at,
                 limit: *get_limit_bounds(history, limit, spec.caller, period).end(),
                 is_overridden: !overrides.contains(&None),
-                is_certain: counted == Counted::Certainly,
-                must_fit: must_fit_limit(limit, request),
+                is_certain: counted != Counted::Possibly,
+                must_fit: must_fit_limit(limit, request) && counted != Counted::UnlessFull,
                 estimate: limit.get_cost(spec),
                 actual: run.and_then(|run| run.reported_cost).unwrap_or(limit.get_cost(spec)),
                 reported_by: if is_reported { request.ended_at } else { Millis::MAX },

@@ -106,10 +106,14 @@ impl Counter<'_> {
     }
 
     /// A count can be above its limit after a reported cost or a lower override. Requests in flight
-    /// may then be admitted, but not those sent later.
+    /// may then be admitted, but not those sent later. The same holds for a long window that repeats
+    /// have filled.
     fn check_admissions_in_order(&self) {
         let is_applicable = |charge: &&Charge| {
-            charge.must_fit && (self.limit.has_cost_header || charge.is_overridden)
+            charge.must_fit
+                && (self.limit.has_cost_header
+                    || charge.is_overridden
+                    || self.limit.is_long_window())
         };
         for charge in self.list_certain_charges().filter(is_applicable) {
             let window = self.get_window(charge.earliest_at);

@@ -9,13 +9,16 @@ use crate::{
     calendar::{FEBRUARY_START, PERIOD_NAMES, list_billing_periods},
     clock::Millis,
     history::{History, UsageReport},
-    limits::{CounterId, Meter},
+    limits::{CounterId, Limit, Meter, Stage},
+    policy::get_plan_index,
 };
 
 pub fn check_usage(history: &History) {
     for (report, counter) in list_reported_counters(history) {
         check_report(report, &counter);
-        check_exports(history, report, &counter);
+        if counter.limit.meter == Meter::Month {
+            check_exports(history, report, &counter);
+        }
     }
 }
 
@@ -23,7 +26,10 @@ fn list_reported_counters(history: &History) -> Vec<(&UsageReport, Counter<'_>)>
     let mut counters = Vec::new();
     for report in &history.usage_reports {
         let id = CounterId::Store { store: report.store, partition: None };
-        for limit in history.policy.limits.iter().filter(|limit| limit.meter == Meter::Month) {
+        let is_reported = |limit: &&Limit| {
+            limit.meter == Meter::Month || (limit.is_long_window() && limit.stage != Stage::Ip)
+        };
+        for limit in history.policy.limits.iter().filter(is_reported) {
             counters.push((report, Counter::new(history, limit, id)));
         }
     }
@@ -51,7 +57,12 @@ fn check_report(report: &UsageReport, counter: &Counter) {
         budgets => budgets.iter().find(|budget| budget["name"] == name).unwrap(),
     };
     let used = gauge["used"].as_u64().unwrap();
-    let bounds = get_total_bounds(report, counter, &window);
+    let mut bounds = get_total_bounds(report, counter, &window);
+    if counter.limit.is_long_window() && !counter.limit.is_shadow {
+        // It admits repeats when it is full, but does not count them.
+        let limit = counter.limit.by_plan[get_plan_index(store)];
+        bounds = limit.min(*bounds.start())..=limit.min(*bounds.end());
+    }
     assert!(bounds.contains(&used), "{name} of store {store} ends at {used}, not in {bounds:?}");
 }
 
@@ -76,6 +87,9 @@ fn check_exports(history: &History, report: &UsageReport, counter: &Counter) {
 pub fn add_events(history: &History, events: &mut Vec<&str>) {
     let has_leases = history.event_counts.contains_key("lease: granted");
     for (report, counter) in list_reported_counters(history) {
+        if counter.limit.meter != Meter::Month {
+            continue;
+        }
         let billing_day = history.policy.get_billing_day(report.store);
         let [is_first_exact, is_second_exact] = list_billing_periods(billing_day).map(|period| {
             let (min_total, max_total) = get_total_bounds(report, &counter, &period).into_inner();

@@ -4,7 +4,8 @@ use super::bounds::get_decision_deadline;
 use crate::{
     clock::{MINUTE, Millis, SECOND},
     environment::MAX_CLOCK_SKEW,
-    history::{History, SentRequest},
+    history::{History, ReceivedResponse, SentRequest},
+    limits::{Meter, Stage},
     origin::MAX_LOOKUP_TIME,
     policy::REJECTION_TTL,
 };
@@ -13,14 +14,18 @@ const IDENTITY_TTL: Millis = MINUTE;
 const MAX_REPLAY_IDENTITY_AGE: Millis = 5 * SECOND;
 const FAILURE_TTL: Millis = SECOND;
 
+/// The round trip and the commit that release a slot, without a fault.
+const MAX_RELEASE_TIME: Millis = 110;
+
 pub fn check_identities(history: &History) {
     for (request, response) in history.list_responses() {
         let (index, token) = (request.index, request.spec.caller.token);
         if let Some(revoked_at) = history.revoked_at.get(&token) {
+            let confirmed_at = get_earliest_replay_confirmation(history, request, response);
             assert!(
-                !request.is_replay() || response.headers_at <= revoked_at + MAX_REPLAY_IDENTITY_AGE,
+                !request.is_replay() || confirmed_at <= revoked_at + MAX_REPLAY_IDENTITY_AGE,
                 "request {index} got a replay {} ms after its token was revoked",
-                response.headers_at - revoked_at
+                confirmed_at - revoked_at
             );
             // Isolates with different clocks share cached identities.
             let expires_at = revoked_at + IDENTITY_TTL + 2 * MAX_CLOCK_SKEW;
@@ -36,6 +41,23 @@ pub fn check_identities(history: &History) {
             "request {index} got {} without a failed lookup",
             response.status
         );
+    }
+}
+
+/// A replay is sent when its identity has been checked, unless it must first release a slot of its
+/// IP address.
+fn get_earliest_replay_confirmation(
+    history: &History,
+    request: &SentRequest,
+    response: &ReceivedResponse,
+) -> Millis {
+    let mut limits = history.policy.limits.iter();
+    if !limits.any(|limit| (limit.stage, limit.meter) == (Stage::Ip, Meter::Slots)) {
+        response.headers_at
+    } else if history.count_faults(request.sent_at..=response.headers_at) == 0 {
+        response.headers_at - MAX_RELEASE_TIME
+    } else {
+        request.sent_at
     }
 }
 

@@ -13,7 +13,7 @@ use crate::{
     clock::{Clock, MINUTE, Millis, SECOND},
     environment::{FaultRates, TestEnvironment},
     history::{Fault, History},
-    limits::{Meter, Stage, list_limits},
+    limits::{Limit, Meter, Stage, list_limits},
     operator::{clear_overrides, read_exports, read_usage, run_operator},
     policy::{CALLERS, Policy, STORES},
 };
@@ -105,8 +105,12 @@ async fn run_phases(environment: Rc<TestEnvironment>, workload: Workload, scale:
     let has_platform_faults = environment.sample_bool(0.6);
     let sample_platform_rate =
         |rates| if has_platform_faults { environment.sample_choice(rates) } else { 0.0 };
+    // A long window admits few runs, and some must be slow or fail for their repeats to meet it.
+    let has_long_window =
+        environment.history.borrow().policy.limits.iter().any(Limit::is_long_window);
+    let origin_rates = if has_long_window { [0.0, 0.3, 0.5] } else { [0.0, 0.03, 0.2] };
     environment.fault_rates.set(FaultRates {
-        origin: environment.sample_choice(&[0.0, 0.03, 0.2]),
+        origin: environment.sample_choice(&origin_rates),
         slow_client: environment.sample_choice(&[0.0, 0.2]),
         disconnect: sample_platform_rate(&[0.0, 0.0, 0.15]),
         network: sample_platform_rate(match workload {

@@ -65,14 +65,14 @@ pub fn add_events(history: &History, events: &mut Vec<&str>) {
             let id = limit.get_counter_id(spec);
             let counter = counters.entry(id).or_insert_with(|| Counter::new(history, limit, id));
             let used = counter.get_min_used(&(counter.get_window(sent_at).start..sent_at), sent_at);
-            if used < limit.get_limit(spec.caller) {
+            let is_rejected = response.kind == ResponseKind::Limited { limit_index: index };
+            if used < limit.get_limit(spec.caller) && !is_rejected {
                 continue;
             }
             let is_running = |other| {
                 history.get_run(other).is_some_and(|run| must_hold_at(history, run, sent_at))
             };
             let mut others = list_duplicates(history, request);
-            let is_rejected = response.kind == ResponseKind::Limited { limit_index: index };
             events.push(match (response.kind, limit.stage) {
                 _ if !limit.outlasts_record(sent_at) => {
                     if !is_rejected

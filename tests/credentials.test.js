@@ -208,9 +208,9 @@ test("an anonymous caller needs no Idempotency-Key, except on an unrecorded rout
   assertRejection(await environment.createMerchant().post("/v1/forms", { key: undefined }), 400, "bad_request");
 });
 
-test("with limits.shadow = true, a caller who cannot be identified is forwarded", async (t) => {
+test("with limits.shadow = true, a caller without a valid credential is forwarded", async (t) => {
   const environment = await createEnvironment(t, { policy: ({ limits }) => Object.assign(limits, { shadow: true }) });
-  const lookups = [401, 403, 429, 500].map((status) => respondWith(status));
+  const lookups = [401, 403].map((status) => respondWith(status));
   for (const caller of [
     environment.createAnonymousCaller(),
     ...lookups.map((lookup) => environment.createCaller(lookup)),

@@ -76,7 +76,7 @@ test("a cookie's Domain is rewritten only where it names the origin's host", asy
   assert.deepEqual(rest, unchanged);
 });
 
-test("with x_cache = false, as in the starter, the origin's X-Cache passes and none is added", async (t) => {
+test("by default, the origin's X-Cache passes and none is added", async (t) => {
   const starter = await createEnvironment(t, { toml: STARTER });
   const [caller, origin] = [starter.createMerchant(), respondWith(200, "", { "x-cache": "HIT from cdn" })];
   const responses = [

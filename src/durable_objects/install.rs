@@ -207,7 +207,9 @@ impl<R: ObjectRuntime> InstallObject<R> {
         let new_record_expires_at = arrived_at + limits.record_ttl;
         let find_key_state = || self.find_key_state(id, claim, new_record_expires_at);
         let (mut key_state, record_expires_at) = find_key_state()?;
-        if counted == CountedChecks::None && !matches!(key_state, KeyState::Free { .. }) {
+        let is_repeat =
+            counted == CountedChecks::None && !matches!(key_state, KeyState::Free { .. });
+        if is_repeat {
             let checks = limits.checks.iter().filter(|check| !check.is_billable).cloned().collect();
             let request = LimitRequest { checks, record_expires_at, ..limits.clone() };
             decision = self.check_limits(address, &request).await?;
@@ -243,6 +245,10 @@ impl<R: ObjectRuntime> InstallObject<R> {
                 }
             }
         };
+        if let Some(denial) = &mut decision.denial {
+            // The rules that counted the repeat were not among those that rejected it.
+            denial.is_cacheable &= !is_repeat;
+        }
         let claim_result = decision.denial.is_none().then_some(claim_result);
         Ok((AdmitResponse { decision, claim_result }, body))
     }

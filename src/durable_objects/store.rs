@@ -26,7 +26,7 @@ use super::{
 use crate::{
     error::{ErrorKind, Result},
     platform::{ObjectAddress, ObjectRuntime, RpcMessage},
-    storage::{AlarmSchedule, DirectoryTables, VersionedState},
+    storage::{DirectoryTables, VersionedState},
 };
 
 pub struct StoreObject<R>(Rc<Store<R>>);
@@ -169,9 +169,10 @@ impl<R: ObjectRuntime> Store<R> {
     }
 
     async fn publish_and_clean_up(&self) -> Result<()> {
-        let has_changes = self.run_transaction(|store| {
-            store.state.alarm = AlarmSchedule::default();
-            Ok(store.state.outbox.changed_at.is_some() || store.state.outbox.has_entries())
+        let (spent_alarm, has_changes) = self.run_transaction(|store| {
+            let spent_alarm = store.state.alarm.0.take();
+            let outbox = &store.state.outbox;
+            Ok((spent_alarm, outbox.changed_at.is_some() || outbox.has_entries()))
         })?;
         if has_changes {
             if !matches!(self.role, StoreRole::Tenant(_)) {
@@ -182,7 +183,7 @@ impl<R: ObjectRuntime> Store<R> {
         }
         self.run_transaction(|store| {
             // After an error in the publication, the state was loaded again with the spent alarm.
-            store.state.alarm.0.take_if(|at| *at <= store.now);
+            store.state.alarm.0.take_if(|at| *at <= store.now || Some(*at) == spent_alarm);
             store.clean_up()
         })
     }

@@ -20,9 +20,9 @@ use crate::{
     error::Result,
     gateway_error::GatewayError,
     platform::{ObjectAddress, WorkerRuntime},
-    rate_limit::{Check, Denial, LimitDecision},
+    rate_limit::{Check, LimitDecision},
     rejection::Rejection,
-    time::Duration,
+    time::{Duration, Timestamp},
 };
 
 /// A record is looked for only if the wait exceeds this fraction of its lifetime: an hour of a day.
@@ -48,26 +48,36 @@ impl NetworkLimiter {
         if !context.route.rules.iter().any(|rule| rule.counts_across_stores) {
             return Ok(None);
         }
-        let limits = build_limit_request(context, None, |rule| rule.counts_across_stores);
+        let mut limits = build_limit_request(context, None, |rule| rule.counts_across_stores);
         let network = parse_network(&context.client);
         let object = ObjectAddress::for_network(network, &context.policy().limits.placement);
-        let decision = match Box::pin(self.get_decision(context.runtime, &object, &limits)).await {
+        let mut result = Box::pin(self.get_decision(context.runtime, &object, &limits)).await;
+        let mut waived = None;
+        if let Ok(decision) = &result
+            && let Some(denial) = &decision.denial
+            && decision.has_wait_over(limits.record_ttl / UNCHECKED_WAIT_DIVISOR)
+            && let Some(expires_at) = Box::pin(find_record_expiry(context, authenticator)).await?
+            && denial.outlasts(expires_at)
+        {
+            // The other rules still count the request, and may reject it.
+            (waived, limits.record_expires_at) =
+                (get_rejection(context, decision), Some(expires_at));
+            result =
+                Box::pin(StoreClient { runtime: context.runtime, object: &object }.admit(&limits))
+                    .await;
+        }
+        let decision = match result {
             Ok(decision) => decision,
             Err(error) => {
                 handle_failed_admission(context, object, &limits, error)?;
-                return Ok(None);
+                return Ok(waived);
             }
         };
-        if let Some(denial) = &decision.denial
-            && decision.has_wait_over(limits.record_ttl / UNCHECKED_WAIT_DIVISOR)
-            && Box::pin(has_expiring_record(context, authenticator, denial)).await?
-        {
-            return Ok(get_rejection(context, &decision));
-        }
+        waived.take_if(|_| decision.waived_rules.is_empty());
         let admitted_at = decision.decided_at;
         apply_decision(context, decision)?;
         slots.add_admitted_checks(context.route, object, &limits, admitted_at);
-        Ok(None)
+        Ok(waived)
     }
 
     async fn get_decision(
@@ -92,18 +102,17 @@ impl NetworkLimiter {
     }
 }
 
-/// Whether the request's key has a record that `denial` outlasts. It waits for one that is running.
-async fn has_expiring_record<R: WorkerRuntime>(
+/// When the record of the request's key expires, if it has one. It waits for one that is running.
+async fn find_record_expiry<R: WorkerRuntime>(
     context: &RequestContext<'_, R>,
     authenticator: &Rc<Authenticator>,
-    denial: &Denial,
-) -> Result<bool, GatewayError> {
+) -> Result<Option<Timestamp>, GatewayError> {
     let (runtime, policy) = (context.runtime, context.policy());
     let Some(key) = context.get_recorded_key().filter(|_| !context.is_passthrough()) else {
-        return Ok(false);
+        return Ok(None);
     };
     let caller = match authenticator.authenticate(runtime, context.headers, &context.client).await {
-        Err(error) if error.is_credential_rejection() => return Ok(false),
+        Err(error) if error.is_credential_rejection() => return Ok(None),
         result => result?,
     };
     let object = CallerAddress::new(&caller.identity, &policy.limits.placement).to_install_object();
@@ -111,12 +120,12 @@ async fn has_expiring_record<R: WorkerRuntime>(
     let deadline = runtime.now() + policy.timing.duplicate_wait;
     while let Some(record) = rpc::call(runtime, &object, &request).await? {
         if record.phase != RecordPhase::Running {
-            return Ok(denial.outlasts(record.expires_at));
+            return Ok(Some(record.expires_at));
         }
         if runtime.now() >= deadline {
             return Err(build_still_running_rejection(context).into());
         }
         runtime.sleep(RUNNING_RECORD_POLL_INTERVAL).await;
     }
-    Ok(false)
+    Ok(None)
 }

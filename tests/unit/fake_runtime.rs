@@ -38,6 +38,7 @@ pub const ORIGIN_LATENCY: Duration = Duration::from_millis(10);
 #[derive(Clone)]
 pub struct FakeRuntime {
     pub environment: Rc<Environment>,
+    object_name: Rc<str>,
     storage: Rc<Storage>,
 }
 
@@ -94,7 +95,11 @@ impl FakeRuntime {
             spawner: pool.spawner(),
             pool: pool.into(),
         };
-        Self { environment: environment.into(), storage: Storage::open() }
+        Self {
+            environment: environment.into(),
+            object_name: "store/1".into(),
+            storage: Storage::open(),
+        }
     }
 
     /// Runs `future` and the spawned tasks. The clock jumps to the next timer whenever all wait.
@@ -149,7 +154,8 @@ impl FakeRuntime {
         message: RpcMessage<Buffer>,
     ) -> RpcMessage<Buffer> {
         let Environment { installs, stores, .. } = &*self.environment;
-        let create_runtime = || Self { storage: Storage::open(), ..self.clone() };
+        let object_name = object.name.clone();
+        let create_runtime = || Self { object_name, storage: Storage::open(), ..self.clone() };
         if object.class == ObjectClass::Install {
             let create = || InstallObject::new(create_runtime()).into();
             let install = installs.borrow_mut().entry(object.name).or_insert_with(create).clone();
@@ -326,7 +332,7 @@ impl WorkerRuntime for FakeRuntime {
 
 impl ObjectRuntime for FakeRuntime {
     fn object_name(&self) -> Option<String> {
-        None
+        Some(self.object_name.to_string())
     }
 
     fn load_state(&self) -> Result<Option<Vec<u8>>> {

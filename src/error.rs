@@ -32,6 +32,8 @@ pub enum ErrorKind {
     StorageFull,
     /// The claim has expired and been replaced, or has been deleted.
     ClaimLost,
+    /// An object refused an operator's edit, and changed nothing.
+    InvalidEdit,
     /// A message or stored data has an unknown version, or is malformed.
     Format,
     /// A call to an object failed or timed out. It may have run.

@@ -205,7 +205,11 @@ impl From<&Error> for ErrorResponse {
                  Nothing was run",
             )
             .with_retry_after(MINUTE),
-            ErrorKind::Rpc | ErrorKind::Storage | ErrorKind::Format | ErrorKind::ClaimLost => {
+            ErrorKind::Rpc
+            | ErrorKind::Storage
+            | ErrorKind::Format
+            | ErrorKind::ClaimLost
+            | ErrorKind::InvalidEdit => {
                 let message = "The gateway's storage could not be reached, retry shortly";
                 server_error(Status::SERVICE_UNAVAILABLE, message).with_retry_after(SECOND)
             }

@@ -67,7 +67,6 @@ test("a dry run of npm run deploy only warns of a missing origin, and builds the
   assert.equal(code, 0, output);
   assert.match(output, /warning: ORIGIN_URL: is not set/);
   assert.ok(readdirSync(directory).some((name) => name.endsWith(".wasm")));
-  
 });
 
 test("a real deploy with no origin stops before wrangler runs", async () => {

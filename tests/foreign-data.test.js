@@ -41,9 +41,9 @@ test("a store that is woken without its name keeps what it has not published, an
   await environment.advance(100 * DAY);
   assert.equal(await environment.callObject(unnamed, "triggerAlarm"), true);
   assert.equal((await environment.callObject(unnamed, "inspect")).alarm, null);
-  await environment.restart();
   await app.get();
   await waitForValue(async () => (await admin.read(`/usage?month=${month}`)).stores[0].requests, 2);
+  assert.equal(await environment.callObject(unnamed, "getName"), null);
 });
 
 test("a shard has state of a version that no release reads as a store's, also one that 0.2.0 created", async (t) => {

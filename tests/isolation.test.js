@@ -1,6 +1,7 @@
 // One caller's slow, stalled or huge transfers do not affect another caller or exhaust the isolate's memory.
 import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
+import { Agent } from "node:http";
 import { test } from "node:test";
 import { createStream, KIB, startRequest, withTimeout } from "./helpers/scenarios.js";
 import { countStatuses, runConcurrently, runPooled, waitUntil } from "./support/client.js";
@@ -302,3 +303,23 @@ test("one store's unkeyed event streams all open, hold little memory, and are vi
     },
     { maxGrowth: 12 * MIB, policy: liftLimits },
   ));
+
+test("two stores' event streams do not truncate an early response to another store's upload", async (t) => {
+  const environment = await createEnvironment(t, { bare: true, policy: liftLimits });
+  const calls = [];
+  for (let storeIndex = 0; storeIndex < 2; storeIndex++) {
+    calls.push(...(await openStreams(environment, 66, (_, origin) => ["GET", "/v1/events", { origin }])).calls);
+  }
+  const [caller, body] = [environment.createInstall(), "no".repeat(100_000)];
+  const head = `HTTP/1.1 413 No\r\nconnection: close\r\ncontent-length: ${body.length}\r\n\r\n`;
+  const origin = Object.assign(({ socket }) => socket.write(head + body), { respondsEarly: true });
+  for (let attempt = 0; attempt < 6; attempt++) {
+    const response = await caller.send("PUT", "/v1/x", {
+      body: noise.subarray(0, 8 * MIB),
+      origin,
+      agent: new Agent(),
+    });
+    assert.deepEqual([response.status, response.body.length], [413, body.length]);
+  }
+  for (const { request } of calls) request.destroy();
+});

@@ -328,6 +328,10 @@ test("a repeat under other roles, groups or permissions neither replays nor runs
     (values) => ({ app_metadata: { userRole: values[0] } }),
     (values) => ({ o: { id: "org", rol: values[0] } }),
     (values) => ({ wids: values }),
+    (values) => ({ scopes: values }),
+    (values) => ({ role_ids: values }),
+    (values) => ({ perms: values }),
+    (values) => ({ roles: Object.fromEntries(values.map((value) => [value, {}])) }),
     (values) => ({ admin_access: values.length > 0 }),
     (values) => ({ memberships: [{ org: values[0], role: "owner" }] }),
     (values) => ({ permissions: values, undecodable: "\ud83d" }),
@@ -341,7 +345,11 @@ test("a repeat under other roles, groups or permissions neither replays nor runs
 });
 
 test("a repeat replays if its permissions differ only in order, or in an empty list", async () => {
-  const { repeat } = await repeatWrite({ roles: ["a", "b"], groups: [], sid: 1 }, { roles: ["b", "a"], sid: 2 });
+  const buildClaims = (roles) => ({ roles, authorization: { permissions: [{ rsid: 1, scopes: roles }] } });
+  const { repeat } = await repeatWrite(
+    { ...buildClaims(["a", "b"]), groups: [], sid: 1 },
+    { ...buildClaims(["b", "a"]), sid: 2 },
+  );
   assert.equal(repeat.text, "confidential");
 });
 

@@ -24,6 +24,7 @@ const rules = {
   ),
   daily: { routes: ["ANY /daily"], window: "day", requests: 1 },
   short: { routes: ["ANY /window/short"], requests: 2 },
+  "short-ip": { routes: ["ANY /ip/short"], requests: 2, per: "ip" },
 };
 const environment = await createSharedEnvironment({ policy: replacePolicy({ rules }) });
 let addressCount = 0;
@@ -112,4 +113,13 @@ test("the cached rejection of an install or a merchant key does not reject a rep
     await environment.advance(HOUR);
     assertRejection(await caller.postOrder("k"), 403, "blocked");
   }
+});
+
+test("a repeat for which an IP rule is waived still meets the other IP rules", async () => {
+  const { write } = await createWriter("/ip/short");
+  await write("k");
+  assert.ok(isReplay(await write("k")));
+  const rejection = await write("k");
+  assertRejection(rejection, 429, "rate_limited");
+  assert.ok(Number(rejection.headers["retry-after"]) <= 60);
 });

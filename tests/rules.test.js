@@ -169,7 +169,7 @@ test("path values that differ after a dot have separate counters, unless that is
   const sendAll = (values) => collectStatuses(values.length, (index) => caller.get(`/projects/${values[index]}`));
   const distinct = ["john", "john.doe", "john.smith", "ann@example.com", "ann@example.org", "1.2", "1.3", "7", uuid];
   assert.deepEqual(await sendAll(distinct), Array(distinct.length).fill(200));
-  const spellings = ["john.doe.json", "ann@example.com.XML", "1.2.json", "7.json", "7.anything", `${uuid}.v2`];
+  const spellings = ["john.doe.json", "ann@example.com.XML", "1.2.json", "7.json", "7.any_thing-1", `${uuid}.v2`];
   assert.deepEqual(await sendAll(spellings), Array(spellings.length).fill(429));
 });
 

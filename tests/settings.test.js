@@ -11,6 +11,20 @@ for (const [fieldPath, options] of [
   ["POLICY", { vars: { POLICY: undefined } }],
   ["POLICY.limits.install.requests", { policy: ({ limits }) => Object.assign(limits.install, { requests: 0 }) }],
   ["POLICY.identity.plan", { policy: ({ identity }) => delete identity.plan }],
+  [
+    "POLICY.identity.jwt.plan",
+    {
+      policy: ({ identity }) =>
+        Object.assign(identity, {
+          jwt: {
+            issuer: "https://issuer.test",
+            audience: "api",
+            jwks_url: "https://issuer.test/keys",
+            store_id: "org",
+          },
+        }),
+    },
+  ],
   ["POLICY.identity.lookup", { policy: ({ identity }) => Object.assign(identity, { lookup: "/me" }) }],
 ]) {
   test(`an invalid ${fieldPath} gives an error that names it, and forwards nothing`, async (t) => {

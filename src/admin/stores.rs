@@ -13,7 +13,7 @@ use crate::{
         admin_messages::{InspectStore, OverridesChange, StoreEdit, SyncInstall},
         rpc,
     },
-    error::Result,
+    error::{ErrorKind, Result},
     gateway_error::GatewayError,
     identity::{CallerName, Id},
     platform::{ObjectAddress, Response, WorkerRuntime},
@@ -80,8 +80,12 @@ async fn handle_limits<R: WorkerRuntime>(
     context.gateway.return_leases(context.runtime, &subject.store_id).await;
     let object = ObjectAddress::for_store(&subject.store_id, &context.limits.placement);
     let request = build_inspection(context, &subject, view.get_checks(), edit);
-    let snapshot = rpc::call(context.runtime, &object, &request).await?;
-    let snapshot = snapshot.map_err(Rejection::from)?;
+    let snapshot = match rpc::call(context.runtime, &object, &request).await {
+        Err(error) if error.kind == ErrorKind::InvalidEdit => {
+            Err(Rejection::BadRequest(error.message))
+        }
+        result => result?.ok_or(Rejection::PreconditionFailed),
+    }?;
     if has_edit {
         context.gateway.clear_cached_rejections();
         // The edit stands even if the install's cached rejection has to expire by itself.

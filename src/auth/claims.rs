@@ -9,22 +9,13 @@ use crate::{http::JsonDocument, identity::Id};
 
 const CLIENT_CLAIMS: [&str; 4] = ["client_id", "azp", "appid", "cid"];
 const SCOPE_CLAIMS: [&str; 2] = ["scope", "scp"];
-/// A claim at any depth holds permissions if its name ends in one of these, which covers
-/// `cognito:groups`, `realm_access.roles` and `https://example.com/roles`.
-const PERMISSION_SUFFIXES: [&str; 9] = [
-    "role",
-    "roles",
-    "group",
-    "groups",
-    "permission",
-    "permissions",
-    "entitlements",
-    "authorities",
-    "admin",
-];
-/// Those of Entra ID, Clerk, Directus and RFC 9396 that have no such suffix.
+/// A claim at any depth holds permissions if its name contains one of these, which covers
+/// `cognito:groups`, `realm_access.roles`, `role_ids` and `https://example.com/scopes`.
+const PERMISSION_TERMS: [&str; 8] =
+    ["role", "group", "perm", "scope", "entitlement", "authorities", "privilege", "admin"];
+/// Those of OAuth, Entra ID, Clerk, Directus and RFC 9396 that have no such term.
 const PERMISSION_CLAIMS: [&str; 7] =
-    ["wids", "rol", "per", "fpm", "admin_access", "app_access", "authorization_details"];
+    ["scp", "wids", "rol", "per", "fpm", "app_access", "authorization_details"];
 
 /// The issuer, subject, client and scope, so that a refreshed token keeps its records. It must
 /// never change. `None` if the token names neither a subject nor a client.
@@ -74,6 +65,8 @@ fn collect_permissions(
     match value {
         Value::Object(members) => {
             for (name, member) in members {
+                // A key can be a permission by itself, as in `roles: { admin: {} }`.
+                lines.extend(is_permission.then(|| format!("{path}/{name}")));
                 let is_permission = is_permission || is_permission_claim(name);
                 let is_scope = SCOPE_CLAIMS.contains(&name.as_str());
                 let path = format!("{path}/{}", if is_scope { "scope" } else { name });
@@ -90,7 +83,8 @@ fn collect_permissions(
                 let mut element_lines = BTreeSet::new();
                 collect_permissions(path, element, is_permission, &mut element_lines);
                 if element.is_object() && !element_lines.is_empty() {
-                    lines.insert(format!("{path}={element}"));
+                    collect_permissions(path, element, true, &mut element_lines);
+                    lines.insert(json!(element_lines).to_string());
                 } else {
                     lines.extend(element_lines);
                 }
@@ -103,6 +97,5 @@ fn collect_permissions(
 
 fn is_permission_claim(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
-    PERMISSION_SUFFIXES.iter().any(|suffix| name.ends_with(suffix))
-        || PERMISSION_CLAIMS.iter().chain(&SCOPE_CLAIMS).any(|claim| name == *claim)
+    PERMISSION_TERMS.iter().any(|term| name.contains(term)) || PERMISSION_CLAIMS.contains(&&*name)
 }

@@ -31,6 +31,6 @@ pub async fn find_store_id(
     };
     let snapshot = rpc::call(runtime, &object, &request).await?;
     let is_in_use =
-        snapshot.is_ok_and(|store| store.is_known || !store.overrides.fields.is_empty());
+        snapshot.is_some_and(|store| store.is_known || !store.overrides.fields.is_empty());
     Ok(if is_in_use { scheme_id } else { id })
 }

@@ -22,13 +22,14 @@ const SMALL_WRITE_BYTES: u64 = OVERHEAD_BYTES + 16 * KIB - OVERHEAD_UPLOAD_BYTES
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pool {
-    /// Keyed writes, and requests that hold a slot. Without capacity, the request is rejected.
+    /// Keyed writes, requests that hold a slot, and large uploads. Without capacity, the runtime
+    /// pipes an unkeyed upload, and the others are rejected.
     Requests,
     /// Read and write buffers. Without capacity, a transfer uses smaller ones.
     Buffers,
     /// Large responses that the gateway parses. Without capacity, the lookup fails.
     Lookups,
-    /// Other requests whose bodies pass through the gateway. Without capacity, the runtime pipes them.
+    /// Other responses of unknown length. Without capacity, the runtime pipes them.
     Relays,
     /// The fallback of `Requests` and `Lookups`, which no store can exhaust for another.
     GuaranteedRequests,

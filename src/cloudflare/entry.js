@@ -32,9 +32,9 @@ export class Install extends DurableObject {
     return ObjectHandle.createInstall(this.ctx, getObjectBindings(this.env));
   });
 
-  /** @param {unknown} message */
-  ask(message) {
-    return this.#callHandle((handle) => handle.handleCall(message));
+  /** @type {(message: unknown, objectName?: string) => Promise<unknown>} */
+  ask(message, objectName) {
+    return this.#callHandle((handle) => handle.handleCall(message, objectName));
   }
 
   alarm() {
@@ -48,9 +48,9 @@ export class Store extends DurableObject {
     return ObjectHandle.createStore(this.ctx, getObjectBindings(this.env));
   });
 
-  /** @param {unknown} message */
-  ask(message) {
-    return this.#callHandle((handle) => handle.handleCall(message));
+  /** @type {(message: unknown, objectName?: string) => Promise<unknown>} */
+  ask(message, objectName) {
+    return this.#callHandle((handle) => handle.handleCall(message, objectName));
   }
 
   alarm() {

@@ -110,7 +110,11 @@ extern "C" {
     /// A stub of one of the classes in `entry.js`. Deployed Workers call the method by this name.
     pub type ObjectStub;
     #[wasm_bindgen(method, catch, js_name = ask)]
-    pub fn send_message(this: &ObjectStub, message: &JsValue) -> JsResult<Promise>;
+    pub fn send_message(
+        this: &ObjectStub,
+        message: &JsValue,
+        object_name: &str,
+    ) -> JsResult<Promise>;
 
     #[wasm_bindgen(extends = DurableObjectStorage)]
     pub type SqliteStorage;

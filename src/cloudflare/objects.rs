@@ -39,13 +39,16 @@ impl ObjectHandle {
     }
 
     #[wasm_bindgen(js_name = handleCall)]
-    pub fn handle_call(&self, message: JsValue) -> Promise {
+    pub fn handle_call(&self, message: JsValue, object_name: JsValue) -> Promise {
         let object = self.0.clone();
         let (response, _) = spawn_task(async move {
             let message = decode_rpc_message(message)?;
             Ok(encode_rpc_message(match &*object? {
                 AnyObject::Install(install) => install.handle_call(message).await,
-                AnyObject::Store(store) => store.handle_call(message).await,
+                AnyObject::Store(store) => {
+                    store.set_missing_name(|| object_name.as_string());
+                    store.handle_call(message).await
+                }
             }))
         });
         response

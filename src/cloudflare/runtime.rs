@@ -55,7 +55,7 @@ impl<Scope> Cloudflare<Scope> {
                 namespace.get_by_name_with_options(&object.name, &options)?
             }
         };
-        stub.unchecked_ref::<js::ObjectStub>().send_message(message)
+        stub.unchecked_ref::<js::ObjectStub>().send_message(message, &object.name)
     }
 }
 

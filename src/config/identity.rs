@@ -42,6 +42,17 @@ pub struct JwtPolicy {
 /// RFC 7518 requires an HS256 key to be as long as the hash.
 const MIN_JWT_SECRET_BYTES: usize = 32;
 
+impl IdentitySource {
+    pub fn fields(&self) -> Option<&IdentityFields> {
+        match self {
+            Self::Lookup { fields, .. }
+            | Self::Callback(fields)
+            | Self::Jwt(JwtPolicy { fields, .. }) => Some(fields),
+            Self::PerToken => None,
+        }
+    }
+}
+
 impl IdentityPolicy {
     pub(super) fn from_file(
         file: file::Identity,
@@ -91,12 +102,7 @@ impl IdentityPolicy {
 
     /// Whether some source can give an identity the field that `is_set` tests for.
     pub fn has_field(&self, is_set: impl Fn(&IdentityFields) -> bool) -> bool {
-        self.sources.iter().any(|source| match source {
-            IdentitySource::Lookup { fields, .. }
-            | IdentitySource::Callback(fields)
-            | IdentitySource::Jwt(JwtPolicy { fields, .. }) => is_set(fields),
-            IdentitySource::PerToken => false,
-        })
+        self.sources.iter().filter_map(IdentitySource::fields).any(is_set)
     }
 
     pub(super) fn validate_jwt_secret(&self, secret: Option<&str>) -> Result<(), ConfigError> {

@@ -142,17 +142,14 @@ fn validate_plan_source(
     let mut tables = rules.iter().flat_map(|rule| rule.requests.iter().chain(&rule.concurrency));
     let has_several_plans =
         !file.exempt_plans.is_empty() || tables.any(|limits| limits.by_plan.len() > 1);
-    let field_path = match identity.sources.first() {
-        Some(IdentitySource::Jwt(_)) => "identity.jwt.plan",
-        _ => "identity.plan",
-    };
     let problem = "is not set, so every caller would get the lowest of several plans; set it to the \
                    field path of the plan's name, or keep one plan";
-    ensure(
-        !has_several_plans || identity.has_field(|fields| fields.plan.is_some()),
-        field_path,
-        problem,
-    )
+    identity.sources.iter().try_for_each(|source| {
+        let is_jwt = matches!(source, IdentitySource::Jwt(_));
+        let has_plan = source.fields().is_some_and(|fields| fields.plan.is_some());
+        let field_path = if is_jwt { "identity.jwt.plan" } else { "identity.plan" };
+        ensure(has_plan || !has_several_plans, field_path, problem)
+    })
 }
 
 fn parse_placement(file: &file::Limits) -> Result<Placement, ConfigError> {

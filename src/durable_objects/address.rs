@@ -17,6 +17,7 @@ const IP_SHARD_COUNT: u8 = 64;
 const DIRECTORY_SHARD_COUNT: u8 = 8;
 
 /// What an object of the Store class is for, as its name says.
+#[derive(Clone)]
 pub(super) enum StoreRole {
     Tenant(Id),
     Directory,
@@ -54,6 +55,7 @@ impl CallerAddress {
         let (store_id, caller) = (identity.store_id.clone(), identity.caller_name());
         Self { store_id, caller, placement: placement.clone() }
     }
+
     /// The inverse of [`Self::to_install_object`].
     pub(super) fn from_object_name(name: &str) -> Option<Self> {
         let (kind, rest) = name.split_once('/')?;

@@ -8,8 +8,7 @@ use crate::{
     http::RequestId,
     idempotency::{RecordId, RecordKey},
     identity::{CallerName, Id},
-    rate_limit::{Activity, Check, MAX_LAYERS, OverrideValue, Overrides},
-    rejection::Rejection,
+    rate_limit::{Activity, Check, OverrideValue, Overrides},
     storage::{
         AuditEntry, AuditedChange, EditAuthor, OverridesEntry, Page, PageRequest, StoreMonth,
         StoreSummary, StoreUsage,
@@ -19,7 +18,7 @@ use crate::{
 
 // The Store object.
 rpc_methods! {
-    InspectStore as "Inspect" -> InspectResponse;
+    InspectStore as "Inspect" -> Option<StoreSnapshot>;
     PrepareAudit as "PrepareAudit" -> ();
     ListCallers as "ListCallers" -> Vec<CallerName>;
 }
@@ -42,7 +41,8 @@ rpc_methods! {
     ListAudit as "ListAudit" -> Page<(Id, AuditEntry)>;
 }
 
-/// Applies `edit` to the store, or to `caller`, and then reads the counters of `checks`.
+/// Applies `edit` to the store, or to `caller`, and then reads the counters of `checks`. The
+/// response is `None` if the edit's precondition fails.
 #[derive(Serialize, Deserialize)]
 pub struct InspectStore {
     pub caller: Option<CallerName>,
@@ -52,27 +52,6 @@ pub struct InspectStore {
     pub has_caller_limits: bool,
     pub edit: Option<(StoreEdit, EditAuthor)>,
     pub placement: Placement,
-}
-
-pub type InspectResponse = Result<StoreSnapshot, EditRejection>;
-
-/// Why an edit changed nothing.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum EditRejection {
-    PreconditionFailed,
-    TooManyLayers,
-}
-
-impl From<EditRejection> for Rejection {
-    fn from(rejection: EditRejection) -> Self {
-        match rejection {
-            EditRejection::PreconditionFailed => Self::PreconditionFailed,
-            EditRejection::TooManyLayers => Self::BadRequest(format!(
-                "A limit or a block can hold {MAX_LAYERS} values that each return when the one \
-                 after it expires. Give this change a later expires_at, or none"
-            )),
-        }
-    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -51,16 +51,16 @@ fn get_reached_checks<'a>(checks: &'a [Check], denial: &Denial) -> &'a [Check] {
 
 impl RejectionCache {
     /// A hit is counted, and reported to the store in the background. A rejection for which
-    /// `is_waived` holds is not a hit.
+    /// `is_bypassed` holds is not a hit.
     pub fn get(
         &self,
         runtime: &impl Runtime,
         address: &CallerAddress,
         checks: &[Check],
-        is_waived: impl FnOnce(&LimitDecision) -> bool,
+        is_bypassed: impl FnOnce(&LimitDecision) -> bool,
     ) -> Option<LimitDecision> {
         let (cached, decision) = self.find(&address.to_key(), checks, runtime.now())?;
-        if is_waived(&decision) {
+        if is_bypassed(&decision) {
             return None;
         }
         if cached.unreported_count.replace(cached.unreported_count.get() + 1) == 0 {

@@ -12,7 +12,7 @@ use std::{cell::RefCell, rc::Rc};
 use self::transaction::{LoadedState, Transaction};
 use super::{
     address::StoreRole,
-    admin_messages::{InspectResponse, InspectStore, ListCallers, PrepareAudit, StoreEdit},
+    admin_messages::{InspectStore, ListCallers, PrepareAudit, StoreEdit, StoreSnapshot},
     directory,
     messages::{
         Flush, ImportInstall, LeaseRequest, LimitRequest, LimitResponse, Ping, RefundCosts,
@@ -33,7 +33,7 @@ pub struct StoreObject<R>(Rc<Store<R>>);
 
 struct Store<R> {
     runtime: R,
-    role: StoreRole,
+    role: RefCell<StoreRole>,
     /// Loaded on first use, and again after an error.
     state: RefCell<Option<LoadedState>>,
     /// While any call waits here, no lease is started or extended.
@@ -45,7 +45,7 @@ impl<R: ObjectRuntime> StoreObject<R> {
         let role = StoreRole::from_object_name(runtime.object_name().as_deref());
         Self(Rc::new(Store {
             runtime,
-            role,
+            role: role.into(),
             state: RefCell::default(),
             lease_waiters: WaitList::default(),
         }))
@@ -68,6 +68,14 @@ impl<R: ObjectRuntime> StoreObject<R> {
         response
     }
 
+    /// An instance that was woken without its name also serves later calls by name, which bring it.
+    pub fn set_missing_name(&self, get_name: impl FnOnce() -> Option<String>) {
+        let mut role = self.0.role.borrow_mut();
+        if matches!(*role, StoreRole::Unnamed) {
+            *role = StoreRole::from_object_name(get_name().as_deref());
+        }
+    }
+
     pub async fn handle_alarm(&self) -> Result<()> {
         reschedule_on_error(&self.0.runtime, self.0.handle_alarm().await)
     }
@@ -76,7 +84,7 @@ impl<R: ObjectRuntime> StoreObject<R> {
 impl<R: ObjectRuntime> Store<R> {
     async fn dispatch(&self, text: &str) -> Result<RpcMessage<R::Bytes>> {
         let call = &IncomingCall::parse(text)?;
-        if matches!(self.role, StoreRole::Directory) {
+        if matches!(*self.role.borrow(), StoreRole::Directory) {
             return directory::handle_call(&self.runtime, call);
         }
         match call.method {
@@ -105,7 +113,7 @@ impl<R: ObjectRuntime> Store<R> {
             ListCallers::METHOD => self.handle(call, admin::list_callers),
             Flush::METHOD => self.handle(call, |store, Flush {}| store.flush()),
             Ping::METHOD => self.handle(call, |_, Ping {}| Ok(())),
-            _ if matches!(self.role, StoreRole::Unnamed) => {
+            _ if matches!(*self.role.borrow(), StoreRole::Unnamed) => {
                 directory::handle_call(&self.runtime, call)
             }
             _ => Err(call.to_unknown_method_error()),
@@ -113,7 +121,7 @@ impl<R: ObjectRuntime> Store<R> {
     }
 
     async fn handle_alarm(&self) -> Result<()> {
-        let is_directory = match self.role {
+        let is_directory = match *self.role.borrow() {
             StoreRole::Directory => true,
             StoreRole::Unnamed => DirectoryTables(&self.runtime).exist()?,
             StoreRole::Tenant(_) | StoreRole::Other => false,
@@ -142,7 +150,7 @@ impl<R: ObjectRuntime> Store<R> {
 
     /// An edit waits until no permit that was granted before it can still be used. A read waits for
     /// nothing, since it may be a caller's.
-    async fn inspect(&self, request: InspectStore) -> Result<InspectResponse> {
+    async fn inspect(&self, request: InspectStore) -> Result<Option<StoreSnapshot>> {
         // An entry for a change that has already been made must be logged even above the capacity.
         if request.edit.as_ref().is_some_and(|(edit, _)| !matches!(edit, StoreEdit::Audit(_))) {
             self.ensure_audit_capacity().await?;
@@ -156,7 +164,7 @@ impl<R: ObjectRuntime> Store<R> {
         if has_edit && snapshot.is_ok() {
             Box::pin(self.publish()).await;
         }
-        Ok(snapshot)
+        snapshot.map(Some).or_else(admin::EditRejection::into_response)
     }
 
     /// Fails if the outbox has no capacity for an audit entry, and cannot be published.
@@ -175,7 +183,7 @@ impl<R: ObjectRuntime> Store<R> {
             Ok((spent_alarm, outbox.changed_at.is_some() || outbox.has_entries()))
         })?;
         if has_changes {
-            if !matches!(self.role, StoreRole::Tenant(_)) {
+            if !matches!(*self.role.borrow(), StoreRole::Tenant(_)) {
                 // The next alarm would have no name either. All is kept until a call brings one.
                 return self.run_transaction(|store| store.state.save(store.runtime));
             }
@@ -197,7 +205,8 @@ impl<R: ObjectRuntime> Store<R> {
     }
 
     async fn try_publish(&self) -> Result<()> {
-        let StoreRole::Tenant(store_id) = &self.role else {
+        let role = self.role.borrow().clone();
+        let StoreRole::Tenant(store_id) = &role else {
             return Err(ErrorKind::Storage.with_message("the object was woken without its name"));
         };
         if self.run_transaction(publisher::discard_invalid_token)? {
@@ -245,7 +254,8 @@ impl<R: ObjectRuntime> Store<R> {
         operation: impl FnOnce(&mut Transaction<R>) -> Result<T>,
     ) -> Result<T> {
         let mut loaded = self.state.take().map_or_else(|| LoadedState::load(&self.runtime), Ok)?;
-        let output = operation(&mut Transaction::new(&self.runtime, &mut loaded, &self.role))?;
+        let output =
+            operation(&mut Transaction::new(&self.runtime, &mut loaded, &self.role.borrow()))?;
         self.state.replace(Some(loaded));
         Ok(output)
     }

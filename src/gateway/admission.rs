@@ -76,13 +76,16 @@ impl AdmissionClient {
         let limits = build_limit_request(context, Some((identity, &address.caller)), |rule| {
             !rule.counts_across_stores && !is_exempt
         });
-        let is_waived = |decision: &LimitDecision| {
+        let needs_record_search = |decision: &LimitDecision| {
             decision.has_wait_over(limits.record_ttl / CACHED_WAIT_DIVISOR)
                 && context.get_recorded_key().is_some()
         };
-        if let Some(decision) =
-            self.limits.get_cached_rejection(context.runtime, &address, &limits.checks, is_waived)
-        {
+        if let Some(decision) = self.limits.get_cached_rejection(
+            context.runtime,
+            &address,
+            &limits.checks,
+            needs_record_search,
+        ) {
             apply_decision(context, decision)?;
         }
         Ok(PendingAdmission { address, limits })

@@ -49,9 +49,9 @@ impl LimitClient {
         runtime: &impl Runtime,
         address: &CallerAddress,
         checks: &[Check],
-        is_waived: impl FnOnce(&LimitDecision) -> bool,
+        is_bypassed: impl FnOnce(&LimitDecision) -> bool,
     ) -> Option<LimitDecision> {
-        self.rejections.get(runtime, address, checks, is_waived)
+        self.rejections.get(runtime, address, checks, is_bypassed)
     }
 
     pub fn clear_cached_rejections(&self) {

@@ -67,8 +67,8 @@ impl OriginClient {
             && !response.headers.contains("content-encoding")
             && !context.config.has_app();
         let is_relayed = is_early || is_observed || !slots.is_empty();
-        let Some(memory) = &is_relayed.then(|| memory.reserve_overhead(Pool::Relays)).flatten()
-        else {
+        let pool = if is_early { Pool::Requests } else { Pool::Relays };
+        let Some(memory) = &is_relayed.then(|| memory.reserve_overhead(pool)).flatten() else {
             return Ok(response);
         };
         remove_encoding_headers(&mut response.headers);

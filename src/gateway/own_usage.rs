@@ -87,8 +87,7 @@ pub async fn report_usage<R: WorkerRuntime>(
     let caller = Some(identity.caller_name());
     let request = InspectStore { caller, checks, has_caller_limits: true, edit: None, placement };
     let snapshot = rpc::call(context.runtime, &object, &request).await?;
-    let snapshot =
-        snapshot.ok().filter(|snapshot| !snapshot.is_blocked).ok_or(Rejection::Blocked)?;
+    let snapshot = snapshot.filter(|snapshot| !snapshot.is_blocked).ok_or(Rejection::Blocked)?;
 
     let limits = request.checks.iter().zip(snapshot.counters).map(
         |(check, CounterSnapshot { used, limit, resets_at })| LimitUsage {

@@ -91,7 +91,7 @@ impl<R: WorkerRuntime> RequestBody<R> {
         if !can_proxy || context.config.has_app() || !UploadProxy::is_needed(self.declared_length) {
             return Ok(body);
         }
-        let Some(memory) = memory.reserve_overhead(Pool::Relays) else { return Ok(body) };
+        let Some(memory) = memory.reserve_overhead(Pool::Requests) else { return Ok(body) };
         let reader = BodyReader::new(body, self.declared_length, &memory);
         let (body, proxy) =
             UploadProxy::start(context.runtime, reader, context.policy().timing.origin_timeout)?;

@@ -80,6 +80,7 @@ impl LimitDecision {
         let deadline = self.decided_at + duration;
         self.denial.as_ref().and_then(Denial::get_limit_recovery).is_some_and(|at| deadline < at)
     }
+
     /// Adds the decision on the checks that the request met next.
     pub fn extend(&mut self, next: Self) {
         self.usages.retain(|usage| !self.waived_rules.contains(&usage.name));

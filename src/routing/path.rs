@@ -67,8 +67,7 @@ fn is_format_suffix(stem: &str, suffix: &str) -> bool {
     let is_number = stem.bytes().all(|byte| byte.is_ascii_digit());
     let is_uuid = stem.len() == UUID_LENGTH
         && stem.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
-    let is_word =
-        suffix.starts_with(char::is_alphabetic) && suffix.chars().all(char::is_alphanumeric);
+    let is_word = suffix.starts_with(char::is_alphabetic);
     FORMAT_SUFFIXES.contains(&suffix) || ((is_number || is_uuid) && is_word)
 }
 

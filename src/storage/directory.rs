@@ -102,6 +102,7 @@ impl<'a, R: ObjectRuntime> DirectoryTables<'a, R> {
         }
         Ok(tables)
     }
+
     pub fn exist(&self) -> Result<bool> {
         Ok(query_row(self.0, "SELECT 1 FROM sqlite_master WHERE name = 'audit'", &[])?.is_some())
     }

@@ -21,7 +21,7 @@ const state = {
   /** Makes a timer of more than MAX_UNPAUSABLE_DELAY_MS, such as a lease's, fire only on the test's clock. */
   holdsLongTimers: false,
   events: [],
-  /** Has a key for each call to an object, from the Worker or from another object, that awaits its reply. */
+  /** When each call to an object that awaits its reply was sent, by the Worker or by another object. */
   pendingCalls: {},
   maxRowBytes: 0,
   /** Makes the wasm's next call of `Date.now` throw. That import has no `catch`, so this acts as a trap. */
@@ -103,7 +103,7 @@ let nextCallId = 0;
 const trackCalls = (env) =>
   interceptCalls(env, (sendCall) => {
     const [reply, callId] = [sendCall(), nextCallId++];
-    state.pendingCalls[callId] = true;
+    state.pendingCalls[callId] = Date.now();
     const removeCall = () => delete state.pendingCalls[callId];
     reply.then(removeCall, removeCall);
     return reply;
@@ -168,7 +168,7 @@ const instrumentClass = (className, BaseClass) =>
       count(`${kind}.started`);
     }
 
-    async ask(message) {
+    async ask(message, objectName) {
       const call = parseCallName(this.#kind, message);
       count(call);
       const fault = takeFault(call);
@@ -181,7 +181,7 @@ const instrumentClass = (className, BaseClass) =>
         this.ctx.waitUntil(this.#deliverWhenCleared(fault, message));
         throw new Error("injected: call rejected before its delivery");
       }
-      const response = await super.ask(message);
+      const response = await super.ask(message, objectName);
       if (fault?.mode === "drop-response") throw new Error("injected: response dropped");
       return response;
     }

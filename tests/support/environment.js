@@ -178,8 +178,10 @@ class TestEnvironment {
 
   /** Waits until no timer is due, and no call to an object awaits its reply. */
   waitUntilIdle() {
+    // The request of a call that has timed out is over, so the reply is never seen.
+    const hasTimedOut = (sentAt) => sentAt + 3 * MINUTE < this.now;
     const isIdle = async () =>
-      (await this.runDueTimers()).every(({ pendingCalls }) => Object.keys(pendingCalls).length === 0);
+      (await this.runDueTimers()).every(({ pendingCalls }) => Object.values(pendingCalls).every(hasTimedOut));
     return waitUntil(isIdle, "the replies to all calls to objects");
   }
 

@@ -4,26 +4,43 @@ use super::{publisher, transaction::Transaction};
 use crate::{
     durable_objects::{
         admin_messages::{
-            CounterSnapshot, EditRejection, InspectResponse, InspectStore, ListCallers,
-            OverridesChange, StoreEdit, StoreSnapshot,
+            CounterSnapshot, InspectStore, ListCallers, OverridesChange, StoreEdit, StoreSnapshot,
         },
         messages::ImportInstall,
     },
-    error::Result,
+    error::{ErrorKind, Result},
     identity::CallerName,
     platform::ObjectRuntime,
     rate_limit::{
-        BLOCKED_FIELD, Check, Counter, Meter, OverrideLayer, Overrides, Rule, Stage, Window,
-        WindowCounter,
+        BLOCKED_FIELD, Check, Counter, MAX_LAYERS, Meter, OverrideLayer, Overrides, Rule, Stage,
+        Window, WindowCounter,
     },
     storage::{AuditEntry, AuditedChange, CallerState, EditAuthor, MigratedInstall},
     time::{DAY, Timestamp},
 };
 
+/// Why an edit changed nothing.
+pub enum EditRejection {
+    PreconditionFailed,
+    TooManyLayers,
+}
+
+impl EditRejection {
+    pub fn into_response(self) -> Result<Option<StoreSnapshot>> {
+        match self {
+            Self::PreconditionFailed => Ok(None),
+            Self::TooManyLayers => Err(ErrorKind::InvalidEdit.with_message(format!(
+                "A limit or a block can hold {MAX_LAYERS} values that each return when the one \
+                 after it expires. Give this change a later expires_at, or none"
+            ))),
+        }
+    }
+}
+
 pub fn inspect_store<R: ObjectRuntime>(
     store: &mut Transaction<R>,
     request: InspectStore,
-) -> Result<InspectResponse> {
+) -> Result<Result<StoreSnapshot, EditRejection>> {
     let InspectStore { caller: caller_name, checks, has_caller_limits, edit, placement } = request;
     store.state.outbox.placement = placement;
     if edit.is_none() && publisher::has_overdue_entries(&store.state.outbox, store.now) {

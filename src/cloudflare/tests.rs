@@ -64,7 +64,7 @@ async fn read_stream(last_statement: &str) -> Result<Vec<u8>> {
         }} }})"
     ));
     let body = Body::Stream(JsStream::new(Some(readable), JsValue::UNDEFINED));
-    let mut reader = BodyReader::new(body, None, &MemoryBudget::default().open_account("".into()));
+    let mut reader = BodyReader::new(body, None, &MemoryBudget::default().open_shared_account());
     let (runtime, mut bytes) = (create_runtime("{}"), Vec::new());
     while let Some(chunk) = reader.read_chunk_within(&runtime, 200 * MILLISECOND).await? {
         bytes.extend(chunk.to_vec());

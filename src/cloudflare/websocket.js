@@ -5,7 +5,9 @@ const [NO_STATUS, ABNORMAL_CLOSURE] = [1005, 1006];
 const INTERNAL_ERROR = 1011;
 
 export class SocketRelay {
+  /** @type {WebSocket} */
   #client;
+  /** @type {WebSocket} */
   #origin;
   /** @type {[code?: number, reason?: string] | undefined} */
   #closeFrame;

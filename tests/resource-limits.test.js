@@ -48,6 +48,8 @@ async function sendWithRetry(send) {
 
 test("eight 30 MiB keyed uploads sent concurrently each finish or get a retryable rejection", (t) =>
   assertBounded(t, async () => {
+    // A rejected upload is then drained for as long as it takes, so its client reads the response.
+    await environment.holdLongTimers();
     const apps = Array.from({ length: 8 }, () => environment.createInstall());
     const responses = await runConcurrently(8, (index) => apps[index].postOrder("k", { body: randomBody }));
     // Memory is reserved as bytes arrive, so all eight compete for it until some are rejected.

@@ -6,14 +6,12 @@
 mod address;
 pub mod admin_messages;
 mod directory;
-
 mod install;
 mod key_locks;
 pub mod messages;
 mod record_store;
 mod rejection_cache;
 pub mod rpc;
-mod rpc_v1;
 mod store;
 mod store_client;
 mod wait_list;

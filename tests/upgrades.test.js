@@ -171,37 +171,10 @@ describe("release 334fd5f", () => {
     assert.deepEqual(gateway.forwardedKeys, ["inline", "parts", "unknown"]);
   });
 
-  test("a write that the release's Worker has in flight during a deploy is still recorded", async (t) => {
+  test("each call of the release's Worker gets an error, and changes nothing", async (t) => {
     const gateway = await startUpgradedGateway(t, RELEASE);
-    const runningKeys = Object.keys(RELEASE_CALLS).filter((key) => key.startsWith("running-"));
-    assert.equal(runningKeys.length, 6);
-    for (const key of runningKeys) await assertCallsAccepted(gateway, RELEASE_CALLS[key]);
-    // The release sends a call again when it has lost the reply.
-    for (const key of ["running-inline", "running-slot"]) await assertCallsAccepted(gateway, RELEASE_CALLS[key]);
-    await gateway.restart();
-
-    assert.deepEqual(await getUsage(gateway), { ...CAPTURED_USAGE, slots: "0/3" });
-    assertReplay(await gateway.sendWrite("running-inline"), 201, "created running-inline");
-    assertReplay(await gateway.sendWrite("running-slot"), 201, "created running-slot");
-    assertReplay(await gateway.sendWrite("running-parts"), 200, LARGE_BODY);
-    assert.equal((await gateway.sendWrite("running-omitted")).headers["idempotency-body"], "omitted");
-    assertOutcomeUnknown(await gateway.sendWrite("running-unknown"));
-    await gateway.sendWrite("running-unstored");
-    assert.deepEqual(gateway.forwardedKeys, ["running-unstored"]);
-  });
-
-  test("the release's Admit gets a version-1 error reply, and is not counted", async (t) => {
-    const gateway = await startUpgradedGateway(t, RELEASE);
-    assert.deepEqual(new Set(RELEASE_CALLS.admit.map(({ binding }) => binding)), new Set(["INSTALL", "STORE"]));
-    for (const call of RELEASE_CALLS.admit) {
-      // Version 1, the `Err` variant, and a string with a varint length. The capture asserts that this gives 503.
-      const reply = Buffer.from(await gateway.sendCall(call), "hex");
-      assert.deepEqual([...reply.subarray(0, 2)], [1, 1]);
-      const hasLongLength = reply[2] >= 0x80;
-      const byteCount = hasLongLength ? (reply[2] & 0x7f) | (reply[3] << 7) : reply[2];
-      const message = reply.subarray(hasLongLength ? 4 : 3);
-      assert.equal(message.length, byteCount);
-      assert.match(new TextDecoder("utf-8", { fatal: true }).decode(message), /\w/);
+    for (const call of Object.values(RELEASE_CALLS).flat()) {
+      assert.match(await gateway.sendCall(call), /^2 \{"Err".*is not of RPC version 2/);
     }
     assert.deepEqual(await getUsage(gateway), CAPTURED_USAGE);
   });

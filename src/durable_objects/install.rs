@@ -19,7 +19,6 @@ use super::{
     record_store::{RecordStore, summarize_record},
     reschedule_on_error,
     rpc::{self, IncomingCall, RpcRequest, WithBody, encode_error, encode_response},
-    rpc_v1,
     wait_list::WaitList,
 };
 use crate::{
@@ -65,9 +64,6 @@ impl<R: ObjectRuntime> InstallObject<R> {
     }
 
     pub async fn handle_call(&self, message: RpcMessage<R::Bytes>) -> RpcMessage<R::Bytes> {
-        if rpc_v1::is_version_1(&message.text) {
-            return self.handle_v1_call(message);
-        }
         self.dispatch(message).await.unwrap_or_else(encode_error)
     }
 
@@ -116,23 +112,6 @@ impl<R: ObjectRuntime> InstallObject<R> {
             }),
             Ping::METHOD => call.handle(|Ping {}| self.with_records(|_| Ok(()))),
             _ => Err(call.to_unknown_method_error()),
-        }
-    }
-
-    #[inline(never)]
-    fn handle_v1_call(&self, message: RpcMessage<R::Bytes>) -> RpcMessage<R::Bytes> {
-        match rpc_v1::decode_install_call(&message.text) {
-            // The response says whether the claim was still its owner's.
-            Ok(rpc_v1::InstallCall::Settle(request)) => {
-                rpc_v1::encode_response(match self.settle(request, message.body) {
-                    Err(error) if error.kind == ErrorKind::ClaimLost => Ok(false),
-                    result => result.map(|()| true),
-                })
-            }
-            Ok(rpc_v1::InstallCall::PutPart(request)) => {
-                rpc_v1::encode_response(self.put_part(request, message.body))
-            }
-            Err(error) => rpc_v1::encode_response(Err::<(), _>(error)),
         }
     }
 

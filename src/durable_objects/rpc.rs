@@ -2,7 +2,7 @@
 //!
 //! A call is `VERSION METHOD JSON`, and its response is `VERSION JSON`. Old and new code run side
 //! by side in a deploy, so add only fields that have a default and that the other side may ignore.
-//! Any other change needs a new [`RPC_VERSION`], and a module like `rpc_v1` for writes in flight.
+//! Any other change needs a new method. The calls that end a write in flight must never change.
 
 use serde::{Serialize, de::DeserializeOwned};
 

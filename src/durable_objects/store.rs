@@ -20,7 +20,6 @@ use super::{
     },
     reschedule_on_error,
     rpc::{IncomingCall, RpcRequest, encode_error, encode_response},
-    rpc_v1,
     wait_list::WaitList,
 };
 use crate::{
@@ -53,14 +52,7 @@ impl<R: ObjectRuntime> StoreObject<R> {
 
     pub async fn handle_call(&self, message: RpcMessage<R::Bytes>) -> RpcMessage<R::Bytes> {
         let store = &self.0;
-        let response = if rpc_v1::is_version_1(&message.text) {
-            let result = rpc_v1::decode_store_call(&message.text).and_then(|owner| {
-                store.run_transaction(|store| admission::release_v1_slot(store, owner))
-            });
-            rpc_v1::encode_response(result)
-        } else {
-            store.dispatch(&message.text).await.unwrap_or_else(encode_error)
-        };
+        let response = store.dispatch(&message.text).await.unwrap_or_else(encode_error);
         if store.state.borrow_mut().as_mut().is_some_and(LoadedState::take_publication_due) {
             let store = store.clone();
             self.0.runtime.spawn(async move { store.publish().await });

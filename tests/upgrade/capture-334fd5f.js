@@ -1,6 +1,5 @@
 // Writes the fixture in release-334fd5f/ by running that release: node tests/upgrade/capture-334fd5f.js BUILD_DIRECTORY
 // The output is committed and must not change.
-import assert from "node:assert/strict";
 import { mkdtempSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
@@ -56,16 +55,6 @@ try {
     rpc[key] = await gateway.takeCalls();
   }
   writeFixtureJson(RELEASE, "rpc.json", rpc);
-
-  // A later release rejects Admit with a version-1 error reply, and relies on this response to it.
-  const errorReply = `010102${Buffer.from("no").toString("hex")}`;
-  for (const token of ["install", "merchant"]) {
-    const { status, headers } = await gateway.send("GET", "/v1/orders", {
-      token,
-      headers: { "x-stub-reply": errorReply },
-    });
-    assert.deepEqual([status, headers["retry-after"]], [503, "1"]);
-  }
 } finally {
   origin.close();
   await gateway.kill();

@@ -167,16 +167,6 @@ pub fn renew_slots<R: ObjectRuntime>(
     if is_changed { store.commit() } else { Ok(()) }
 }
 
-/// RPC version 1 names only the owner.
-pub fn release_v1_slot<R: ObjectRuntime>(
-    store: &mut Transaction<R>,
-    owner: RequestId,
-) -> Result<()> {
-    let entries = store.state.counters.scan(store.runtime, Meter::Slots.key_prefix(), "", 1000)?;
-    let counter_keys = entries.into_iter().map(|(key, _)| key).collect();
-    release_slots(store, ReleaseSlots { owner, counter_keys })
-}
-
 /// Calls `update` with each counter in which `owner` has a slot, and that slot's index. Returns
 /// whether there was any.
 fn update_slots<R: ObjectRuntime>(

@@ -13,4 +13,4 @@ for project in src/cloudflare src/admin/console cli; do step tsc --project $proj
 step cargo test --locked
 CARGO_TARGET_WASM32_UNKNOWN_UNKNOWN_RUNNER=wasm-bindgen-test-runner step cargo test --locked --lib "${wasm[@]}"
 step bash scripts/browser.sh
-step node --test --test-concurrency=2 --test-timeout=300000 tests/*.test.js
+step node --test --test-concurrency=2 --test-timeout=300000 tests/*/*.test.js

@@ -1,7 +1,7 @@
 //! What released versions stored and sent, byte for byte.
 //!
 //! A failure here means that deployed data would be misread. Add a version; do not edit the bytes.
-//! `tests/formats.test.js` opens the same state in the real runtime.
+//! `tests/upgrade/formats.test.js` opens the same state in the real runtime.
 
 use bawaba::{
     durable_objects::{

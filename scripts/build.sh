@@ -8,11 +8,12 @@ cargo rustc --locked --profile "$profile" --lib --crate-type cdylib --target was
 wasm=target/wasm32-unknown-unknown/$profile/bawaba.wasm
 
 # A dist/ that is up to date is left alone, since a test or a server may be reading it.
-inputs_hash=$(cat "$wasm" src/cloudflare/*.{js,ts} src/config/*.json scripts/{build.sh,policy-types.js} package-lock.json | cksum)
+inputs_hash=$(cat "$wasm" src/cloudflare/*.{js,ts} src/console/* src/config/*.json scripts/{build.sh,*.js} package-lock.json | cksum)
 [ "$(cat dist/.inputs 2>/dev/null)" != "$inputs_hash" ] || exit 0
 
 wasm-bindgen --target web --omit-default-module-path --remove-name-section --remove-producers-section \
   --experimental-reset-state-function --out-dir target/bindgen "$wasm"
+node scripts/bundle-console.js
 bundle() {
   esbuild "$@" --outdir=dist --bundle --format=esm --log-level=error '--external:cloudflare:*' --external:./bawaba_bg.wasm
 }

@@ -9,7 +9,7 @@ step biome ci --error-on-warnings
 step cargo clippy --locked --all-targets -- -D warnings
 step cargo clippy --locked --lib --profile test "${wasm[@]}" -- -D warnings
 step bash scripts/build.sh
-for project in src/cloudflare src/admin/console cli; do step tsc --project $project; done
+for project in src/cloudflare src/console cli; do step tsc --project $project; done
 step cargo test --locked
 CARGO_TARGET_WASM32_UNKNOWN_UNKNOWN_RUNNER=wasm-bindgen-test-runner step cargo test --locked --lib "${wasm[@]}"
 step bash scripts/browser.sh

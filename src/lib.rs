@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `cloudflare` | Implements [`platform`] on Workers. Nothing else names JavaScript. |
 //! | [`worker`] | Hands a request to the gateway or to the operator's API. |
-//! | [`admin`] | The operator's API and console. |
+//! | [`admin`] | The operator's API. It also serves the page that is built from `src/console/`. |
 //! | [`gateway`] | A request's phases, in order. |
 //! | [`auth`] | Identifies callers. |
 //! | [`gateway_error`] | Why a request was not forwarded or replayed. |

@@ -129,6 +129,11 @@ pub trait WorkerRuntime: Runtime {
     fn cache_put(&self, url: &str, text: &str, ttl: Duration) -> impl Future<Output = ()>;
     fn cache_delete(&self, url: &str) -> impl Future<Output = ()>;
 
+    /// The console's HTML, in which `%NONCE%` stands for each nonce. It is not part of the wasm.
+    fn load_console_page(&self) -> String {
+        String::new()
+    }
+
     /// Sends `event` to analytics, and to the log too if `should_log`.
     fn report_event(&self, event: &Event, should_log: bool);
 }

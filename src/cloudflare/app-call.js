@@ -1,5 +1,6 @@
 // One request's calls from Rust to the code of the Worker that uses the library. `app.rs` is the other side.
 import { handleFetch } from "../../target/bindgen/bawaba.js";
+import consolePage from "../../target/console-page.js";
 import { AppBodyReader, isManuallyEncoded } from "./app-body.js";
 import { enterWasm } from "./instance.js";
 
@@ -126,4 +127,4 @@ class AppCall {
  * @returns {Promise<Response>}
  */
 export const runGateway = (request, bindings, ctx, callbacks) =>
-  enterWasm(() => handleFetch(request, bindings, ctx, new AppCall(request, callbacks)));
+  enterWasm(() => handleFetch(request, bindings, ctx, consolePage, new AppCall(request, callbacks)));

@@ -2,13 +2,14 @@
 // which Rust cannot declare; each class here hands its events to Rust and does nothing else.
 import { DurableObject } from "cloudflare:workers";
 import { handleFetch, ObjectHandle } from "../../target/bindgen/bawaba.js";
+import consolePage from "../../target/console-page.js";
 import { getObjectBindings } from "./bindings.js";
 import { enterWasm } from "./instance.js";
 import { trackObject } from "./object-tracking.js";
 
 export default {
   /** @type {(request: Request, env: unknown, ctx: ExecutionContext) => Promise<Response>} */
-  fetch: (request, env, ctx) => enterWasm(() => handleFetch(request, env, ctx)),
+  fetch: (request, env, ctx) => enterWasm(() => handleFetch(request, env, ctx, consolePage)),
 };
 
 /**

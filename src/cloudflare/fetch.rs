@@ -34,10 +34,11 @@ pub fn handle_fetch(
     request: web_sys::Request,
     bindings: Bindings,
     context: Context,
+    console_page: JsValue,
     app_call: Option<AppCall>,
 ) -> Promise {
     let worker = get_worker(&bindings, app_call.as_ref());
-    let runtime = CloudflareWorker::new(context, bindings, RequestScope { app_call });
+    let runtime = CloudflareWorker::new(context, bindings, RequestScope { app_call, console_page });
     let task_runtime = runtime.clone();
     let (response, is_running) = spawn_task(async move {
         let response = worker.handle_request(&task_runtime, import_request(request)?).await;

@@ -34,7 +34,7 @@ fn create_runtime(bindings: &str) -> CloudflareWorker {
     CloudflareWorker::new(
         evaluate_js("{ waitUntil() {} }"),
         evaluate_js(bindings),
-        RequestScope { app_call: None },
+        RequestScope { app_call: None, console_page: JsValue::UNDEFINED },
     )
 }
 
@@ -89,14 +89,15 @@ fn headers_are_imported_and_exported_with_cookies_on_separate_lines() {
     let request = evaluate_js(
         "new Request('https://a.example/x?y', { method: 'PURGE', headers: { a: '1: 2', b: '3' } })",
     );
-    let request = import_request(request).unwrap();
+    let request = import_request::<CloudflareWorker>(request).unwrap();
     assert_eq!((request.method.as_str(), &*request.url), ("PURGE", "https://a.example/x?y"));
     let mut headers = request.headers;
     headers.remove(&["B"]);
     headers.append("Set-Cookie", "x=1, y");
     headers.append("Set-Cookie", "z=2");
 
-    let response = Response { status: StatusCode::OK, headers, body: Body::from_slice("") };
+    let response: Response<CloudflareWorker> =
+        Response { status: StatusCode::OK, headers, body: Body::from_slice("") };
     let lines = js::serialize_headers(&export_response(response).unwrap().headers());
     assert_eq!(lines, "a:1: 2\nset-cookie:x=1, y\nset-cookie:z=2\n");
 }

@@ -30,6 +30,7 @@ const MAX_WASM_HASH_BYTES: u64 = 8 << 10;
 pub struct RequestScope {
     /// `None` unless the gateway is used as a library.
     pub app_call: Option<AppCall>,
+    pub console_page: JsValue,
 }
 
 pub type CloudflareWorker = Cloudflare<RequestScope>;
@@ -136,6 +137,10 @@ impl WorkerRuntime for CloudflareWorker {
 
     async fn cache_delete(&self, url: &str) {
         let _ = await_promise(js::delete_cached(url)).await;
+    }
+
+    fn load_console_page(&self) -> String {
+        self.0.scope.console_page.as_string().unwrap_or_default()
     }
 
     fn report_event(&self, event: &Event, should_log: bool) {

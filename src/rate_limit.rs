@@ -14,11 +14,14 @@ mod lease;
 mod overrides;
 mod recent_count;
 mod rule;
+mod slot_set;
+mod token_bucket;
 mod window;
+mod window_counter;
 
 pub use activity::{Activity, RejectionCount, TrafficBucket};
 pub use check::{Check, Meter, Stage};
-pub use counter::{Counter, Slot, WindowCounter};
+pub use counter::Counter;
 pub use decision::{Denial, DenialReason, LimitDecision, WindowUsage};
 pub use evaluation::{CheckedCounter, evaluate_checks, preallocate};
 pub use headers::{LIMIT_HEADERS, add_limit_headers};
@@ -29,4 +32,6 @@ pub use lease::{
 pub use overrides::{BLOCKED_FIELD, MAX_LAYERS, OverrideLayer, OverrideValue, Overrides};
 pub use recent_count::RecentCount;
 pub use rule::{Dimension, PlanLimits, Rule, RuleInput, RuleSource};
+pub use slot_set::{Slot, SlotSet};
 pub use window::Window;
+pub use window_counter::WindowCounter;

@@ -9,8 +9,8 @@ use crate::{
     http::RequestId,
     identity::CallerName,
     rate_limit::{
-        self, Check, Counter, Meter, OverrideLayer, OverrideValue, Stage, TrafficBucket, Window,
-        WindowCounter,
+        self, Check, Counter, Meter, OverrideLayer, OverrideValue, SlotSet, Stage, TrafficBucket,
+        Window, WindowCounter,
     },
     time::{HOUR, MINUTE, SECOND, Timestamp},
 };
@@ -158,7 +158,7 @@ fn migrate_counters(counts: &StoreCounts, state: &mut StoreState) {
         slots_by_group.entry(group).or_default().push(slot);
     }
     for (group, slots) in slots_by_group {
-        state.counters.put(get_key(group, Meter::Slots), Counter::Slots(slots));
+        state.counters.put(get_key(group, Meter::Slots), Counter::Slots(SlotSet(slots)));
     }
 }
 

@@ -13,7 +13,7 @@ use bawaba::{
     http::RequestId,
     idempotency::RecordKey,
     platform::{ObjectAddress, RpcMessage, Runtime},
-    rate_limit::{Counter, OverrideValue, Slot, Window},
+    rate_limit::{Counter, OverrideValue, Slot, SlotSet, Window},
     storage::{InstallState, STATE_VERSION, StoreState, VersionedState},
     time::{DAY, MINUTE, SECOND},
 };
@@ -88,7 +88,7 @@ fn a_version_1_store_keeps_its_counts_slots_overrides_and_activity() {
         assert_eq!(get_counter(key).used(), expected, "{key}");
     }
     let slot = Slot { owner: RequestId(0x6f6a_a53a_0591_d019), expires_at: START + 115 * SECOND };
-    assert_eq!(get_counter("slots:product-images:"), Counter::Slots(vec![slot]));
+    assert_eq!(get_counter("slots:product-images:"), Counter::Slots(SlotSet(vec![slot])));
     let get_override = |rule| state.overrides.get_value(rule, START).unwrap().limit;
     assert_eq!(["store", "month"].map(get_override), [1200, 50_000]);
     assert_eq!(state.activity.minutes[0].admitted, 2);

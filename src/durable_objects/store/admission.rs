@@ -7,11 +7,10 @@ use crate::{
         ReportRejections,
     },
     error::Result,
-    http::RequestId,
     platform::ObjectRuntime,
     rate_limit::{
         BLOCKED_FIELD, Check, CheckedCounter, Denial, DenialReason, LimitDecision, Meter, Slot,
-        Stage, Window, evaluate_checks, preallocate,
+        SlotSet, Stage, Window, evaluate_checks, preallocate,
     },
     storage::CallerState,
     time::{HOUR, Timestamp},
@@ -143,45 +142,31 @@ pub fn register_caller<R: ObjectRuntime>(
 
 pub fn release_slots<R: ObjectRuntime>(
     store: &mut Transaction<R>,
-    request: ReleaseSlots,
+    ReleaseSlots { owner, counter_keys }: ReleaseSlots,
 ) -> Result<()> {
-    let ReleaseSlots { owner, counter_keys } = request;
-    if update_slots(store, counter_keys, owner, |slots, index| {
-        slots.swap_remove(index);
-    })? {
-        store.commit()?;
-    }
-    Ok(())
+    let is_changed = update_slots(store, counter_keys, |slots| slots.release(owner))?;
+    if is_changed { store.commit() } else { Ok(()) }
 }
 
 pub fn renew_slots<R: ObjectRuntime>(
     store: &mut Transaction<R>,
-    request: RenewSlots,
+    RenewSlots { owner, counter_keys, ttl }: RenewSlots,
 ) -> Result<()> {
-    let RenewSlots { owner, counter_keys, ttl } = request;
-    let renewed = Slot { owner, expires_at: store.now + ttl };
-    let is_changed = update_slots(store, counter_keys, owner, |slots, index| {
-        slots.swap_remove(index);
-        slots.push(renewed);
-    })?;
+    let expires_at = store.now + ttl;
+    let is_changed = update_slots(store, counter_keys, |slots| slots.renew(owner, expires_at))?;
     if is_changed { store.commit() } else { Ok(()) }
 }
 
-/// Calls `update` with each counter in which `owner` has a slot, and that slot's index. Returns
-/// whether there was any.
+/// Returns whether `update` reported a change to any counter.
 fn update_slots<R: ObjectRuntime>(
     store: &mut Transaction<R>,
     counter_keys: Vec<String>,
-    owner: RequestId,
-    update: impl Fn(&mut Vec<Slot>, usize),
+    update: impl Fn(&mut SlotSet) -> bool,
 ) -> Result<bool> {
     let mut is_changed = false;
     for key in counter_keys {
         let Some(mut counter) = store.state.counters.get(store.runtime, &key)? else { continue };
-        if let Some(slots) = counter.as_slots_mut()
-            && let Some(index) = slots.iter().position(|slot| slot.owner == owner)
-        {
-            update(slots, index);
+        if counter.as_slots_mut().is_some_and(&update) {
             store.state.counters.put(key, counter);
             is_changed = true;
         }
@@ -198,10 +183,7 @@ pub fn report_costs<R: ObjectRuntime>(
     for (checks, actual_cost) in rules {
         let pending_checks = checks.iter().filter(|check| check.meter == Meter::PendingCosts);
         let pending_keys = pending_checks.map(|check| check.get_counter_key(admitted_at)).collect();
-        let is_pending = update_slots(store, pending_keys, owner, |slots, index| {
-            slots.swap_remove(index);
-        })?;
-        if is_pending {
+        if update_slots(store, pending_keys, |slots| slots.release(owner))? {
             replace_costs(store, &caller, checks, actual_cost, admitted_at)?;
         }
     }

@@ -2,10 +2,12 @@
 
 mod audit;
 mod console;
+mod context;
 mod csv;
 mod directory;
 mod health;
 mod input;
+mod limits;
 mod overrides;
 mod record_search;
 mod records;
@@ -15,50 +17,20 @@ mod tokens;
 mod usage_export;
 mod views;
 
-use serde::Serialize;
+pub use context::AdminRequest;
 pub use tokens::AdminTokens;
 
-use self::{
-    input::Query,
-    tokens::{Access, AdminToken},
-};
+use self::{context::AdminContext, input::Query, tokens::Access};
 use crate::{
     body::BodyReader,
-    config::{ConfigError, LimitPolicy},
     error::Error,
-    forwarding::ClientInfo,
-    gateway::Gateway,
     gateway_error::GatewayError,
-    http::{Headers, Method, StatusCode},
+    http::Method,
     platform::{Response, WorkerRuntime},
     rejection::Rejection,
 };
 
 const PREFIX: &str = "/_gateway";
-
-pub struct AdminRequest<'a, R> {
-    pub runtime: &'a R,
-    pub gateway: Result<&'a Gateway, &'a ConfigError>,
-    pub method: &'a Method,
-    /// After the operator's prefix.
-    pub path: &'a str,
-    pub query: &'a str,
-    pub headers: &'a Headers,
-    pub client: ClientInfo,
-}
-
-/// An authorized request to a gateway whose configuration is valid.
-struct AdminContext<'a, R> {
-    runtime: &'a R,
-    gateway: &'a Gateway,
-    limits: &'a LimitPolicy,
-    method: &'a Method,
-    query: Query,
-    headers: &'a Headers,
-    body: Vec<u8>,
-    client: &'a ClientInfo,
-    token: &'a AdminToken,
-}
 
 /// The rest of `path`, if it is under the operator's prefix.
 pub fn strip_prefix(path: &str) -> Option<&str> {
@@ -114,9 +86,4 @@ pub async fn handle_request<R: WorkerRuntime>(
         }
         _ => Err(Rejection::UNKNOWN_PATH.into()),
     }
-}
-
-fn to_json_response<R: WorkerRuntime>(value: &impl Serialize) -> Response<R> {
-    let json = serde_json::to_string(value).unwrap_or_default();
-    Response::from_text(StatusCode::OK, "application/json", &json)
 }

@@ -15,16 +15,20 @@ mod route;
 mod rules;
 #[cfg(test)]
 mod schema;
+mod timing;
 mod values;
 
+pub use budgets::ANONYMOUS_BUDGET;
 pub use explain::{Explanation, explain};
-pub use idempotency::{IdempotencyPolicy, OmittedBody};
+pub use file::OmittedBody;
+pub use idempotency::IdempotencyPolicy;
 pub use identity::{IdentityPolicy, IdentitySource, JwtPolicy};
-pub use limits::{ANONYMOUS_BUDGET, LimitPolicy, Placement};
+pub use limits::{LimitPolicy, Placement};
 pub use origin::Origin;
-pub use policy::{Address, AnonymousPolicy, LookupThrottle, Policy, Sizes, Timing};
+pub use policy::{Address, AnonymousPolicy, LookupThrottle, Policy, Sizes};
 pub use route::{KeyRequirement, Route};
-pub use values::{MAX_COUNT, MAX_SLOTS};
+pub use timing::Timing;
+pub use values::{MAX_COUNT, MAX_REQUEST_BYTES, MAX_SLOTS};
 
 use crate::{
     error::{Error, ErrorKind},

@@ -2,12 +2,14 @@
 
 mod alarm;
 mod directory;
+mod encoding;
 mod entry_map;
 mod publication;
 mod records;
 mod sql;
 mod state;
 mod v1;
+mod versions;
 
 pub use alarm::{AlarmSchedule, CLEANUP_INTERVAL};
 pub use directory::{
@@ -17,6 +19,5 @@ pub use directory::{
 pub use entry_map::EntryMap;
 pub use publication::{AuditEntry, AuditedChange, EditAuthor, Outbox};
 pub use records::{RecordSweep, RecordTable};
-pub use state::{
-    CallerState, InstallState, MigratedInstall, STATE_VERSION, StoreState, VersionedState,
-};
+pub use state::{CallerState, InstallState, MigratedInstall, StoreState};
+pub use versions::{STATE_VERSION, VersionedState};

@@ -4,8 +4,12 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
-    AdminContext, directory::read_page, input, overrides::OverridesFormat, records::RecordKeyView,
-    to_json_response, views::CallerView,
+    context::{AdminContext, to_json_response},
+    directory::read_page,
+    input,
+    overrides::OverridesFormat,
+    records::RecordKeyView,
+    views::CallerView,
 };
 use crate::{
     collections::CollectByInsertion,

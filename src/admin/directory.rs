@@ -4,9 +4,9 @@ use futures_util::future::try_join_all;
 use serde::Serialize;
 
 use super::{
-    AdminContext, input,
+    context::{AdminContext, to_json_response},
+    input,
     overrides::{OverrideDetail, OverridesFormat},
-    to_json_response,
 };
 use crate::{
     collections::CollectByInsertion,

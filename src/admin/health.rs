@@ -3,7 +3,7 @@
 use futures_util::future::join4;
 use serde::Serialize;
 
-use super::{AdminRequest, to_json_response};
+use super::context::{AdminRequest, to_json_response};
 use crate::{
     auth::{KeySetLocation, build_lookup_request},
     config::{Config, Placement},

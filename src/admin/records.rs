@@ -3,9 +3,9 @@
 use serde::Serialize;
 
 use super::{
-    AdminContext, input,
-    stores::{Subject, build_inspection, get_author},
-    to_json_response,
+    context::{AdminContext, get_author, to_json_response},
+    input,
+    limits::{Subject, build_inspection},
 };
 use crate::{
     durable_objects::{

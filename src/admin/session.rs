@@ -2,7 +2,11 @@
 
 use serde::Serialize;
 
-use super::{AdminContext, overrides::get_field_name, to_json_response, tokens::Access};
+use super::{
+    context::{AdminContext, to_json_response},
+    overrides::get_field_name,
+    tokens::Access,
+};
 use crate::{
     platform::{Response, WorkerRuntime},
     rate_limit::{Rule, RuleSource, Stage},

@@ -5,7 +5,11 @@ use std::collections::BTreeSet;
 use futures_util::future::try_join_all;
 use serde::Serialize;
 
-use super::{AdminContext, csv::quote_text, directory::read_page, to_json_response};
+use super::{
+    context::{AdminContext, to_json_response},
+    csv::quote_text,
+    directory::read_page,
+};
 use crate::{
     body::BodyWriter,
     collections::CollectByInsertion,

@@ -5,7 +5,7 @@
 use std::{cell::RefCell, collections::HashMap, rc::Rc};
 
 use super::MIN_BUFFER_BYTES;
-use crate::config::Sizes;
+use crate::config::MAX_REQUEST_BYTES;
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -42,7 +42,7 @@ impl Pool {
     fn get_capacities(self) -> [u64; 3] {
         let guarantee = |store, caller| [GUARANTEED_STORE_COUNT * store, store, caller];
         match self {
-            Self::Requests => [62 * MIB, 36 * MIB, Sizes::MAX.request_bytes + MIB],
+            Self::Requests => [62 * MIB, 36 * MIB, MAX_REQUEST_BYTES + MIB],
             Self::Buffers => [8 * MIB, 5 * MIB, 4 * MIB],
             Self::Lookups => [8 * MIB; 3],
             Self::Relays => [4 * MIB, 2 * MIB, MIB],

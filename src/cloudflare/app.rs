@@ -7,8 +7,7 @@ use wasm_bindgen::prelude::*;
 use super::{
     executor::await_promise,
     js::{self, JsResult},
-    message::{export_body, import_response},
-    worker_runtime::CloudflareWorker,
+    message::{JsRuntime, export_body, import_response},
 };
 use crate::{
     forwarding::{get_automatic_coding, mark_manual_coding},
@@ -82,12 +81,12 @@ fn serialize_identity(identity: &Identity) -> Option<String> {
 impl AppCall {
     /// The app gets a copy of the client's request, which keeps its URL and `cf`. It keeps the signal
     /// too, unless `is_recorded`: a disconnect must not leave a partial write to be replayed.
-    pub async fn forward_request(
+    pub async fn forward_request<R: JsRuntime>(
         &self,
-        request: Request<CloudflareWorker>,
+        request: Request<R>,
         identity: Option<&Identity>,
         is_recorded: bool,
-    ) -> JsResult<Response<CloudflareWorker>> {
+    ) -> JsResult<Response<R>> {
         let pending = {
             let copy = self.copy_request(export_body(&request.body), !is_recorded)?;
             apply_header_edits(request, &copy)?;
@@ -102,10 +101,7 @@ impl AppCall {
         Ok(response)
     }
 
-    pub async fn send_lookup(
-        &self,
-        request: Request<CloudflareWorker>,
-    ) -> JsResult<Response<CloudflareWorker>> {
+    pub async fn send_lookup<R: JsRuntime>(&self, request: Request<R>) -> JsResult<Response<R>> {
         let lookup = self.create_lookup(&request.url)?;
         apply_header_edits(request, &lookup)?;
         self.import_response(await_promise(self.look_up(&lookup)).await?, |status| {
@@ -113,7 +109,7 @@ impl AppCall {
         })
     }
 
-    pub async fn call_identify(&self) -> JsResult<IdentifyResult<CloudflareWorker>> {
+    pub async fn call_identify<R: JsRuntime>(&self) -> JsResult<IdentifyResult<R>> {
         let result = await_promise(self.identify()).await?;
         Ok(match result.as_string() {
             Some(json) => IdentifyResult::Identity(json),
@@ -123,12 +119,12 @@ impl AppCall {
     }
 
     /// A body that the app has encoded itself keeps its bytes, unless the gateway has to parse it.
-    fn import_response(
+    fn import_response<R: JsRuntime>(
         &self,
         message: JsValue,
         is_parsed: impl Fn(StatusCode) -> bool,
-    ) -> JsResult<Response<CloudflareWorker>> {
-        let mut response = import_response(message.unchecked_into())?;
+    ) -> JsResult<Response<R>> {
+        let mut response = import_response::<R>(message.unchecked_into())?;
         let Body::Stream(stream) = &mut response.body else { return Ok(response) };
         let mut format = None;
         if let Some(coding) = get_automatic_coding(&response.headers)
@@ -145,9 +141,6 @@ impl AppCall {
     }
 }
 
-fn apply_header_edits(
-    source: Request<CloudflareWorker>,
-    target: &web_sys::Request,
-) -> JsResult<()> {
+fn apply_header_edits<R: JsRuntime>(source: Request<R>, target: &web_sys::Request) -> JsResult<()> {
     js::edit_headers(&target.headers(), &source.headers.get_edits().lines)
 }

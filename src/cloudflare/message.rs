@@ -2,22 +2,24 @@
 
 use std::rc::Rc;
 
-use js_sys::Promise;
+use js_sys::{Promise, Uint8Array};
 use wasm_bindgen::prelude::*;
 
 use super::{
     js::{self, JsResult, OrError},
     stream::JsStream,
-    worker_runtime::CloudflareWorker,
 };
 use crate::{
     error::{ErrorKind, Result},
     forwarding::unmark_manual_coding,
     http::{HeaderEdits, Headers, Method, StatusCode},
-    platform::{Body, Request, Response},
+    platform::{Body, Request, Response, WorkerRuntime},
 };
 
-pub fn import_request(request: web_sys::Request) -> JsResult<Request<CloudflareWorker>> {
+/// A runtime whose bodies are JavaScript's.
+pub trait JsRuntime: WorkerRuntime<Bytes = Uint8Array, Stream = JsStream> {}
+
+pub fn import_request<R: JsRuntime>(request: web_sys::Request) -> JsResult<Request<R>> {
     Ok(Request {
         method: request.method().parse().map_err(JsError::from)?,
         url: request.url(),
@@ -29,7 +31,7 @@ pub fn import_request(request: web_sys::Request) -> JsResult<Request<CloudflareW
     })
 }
 
-pub fn import_response(response: web_sys::Response) -> JsResult<Response<CloudflareWorker>> {
+pub fn import_response<R: JsRuntime>(response: web_sys::Response) -> JsResult<Response<R>> {
     let status = StatusCode::from_u16(response.status()).map_err(JsError::from)?;
     let (headers, readable) = (import_headers(response.headers()), response.body());
     let has_body = readable.is_some() || status == StatusCode::SWITCHING_PROTOCOLS;
@@ -39,9 +41,9 @@ pub fn import_response(response: web_sys::Response) -> JsResult<Response<Cloudfl
 }
 
 /// `service` is a service binding, or `undefined` for the network.
-pub fn send_request(
+pub fn send_request<R: JsRuntime>(
     service: &JsValue,
-    Request { method, url, headers, body }: Request<CloudflareWorker>,
+    Request { method, url, headers, body }: Request<R>,
 ) -> Result<Promise> {
     let edits = headers.get_edits();
     let headers = js::copy_headers(get_original(&edits), &edits.lines)
@@ -55,8 +57,8 @@ pub fn send_request(
     pending.or_error(ErrorKind::OriginFailed)
 }
 
-pub fn export_response(
-    Response { status, mut headers, body }: Response<CloudflareWorker>,
+pub fn export_response<R: JsRuntime>(
+    Response { status, mut headers, body }: Response<R>,
 ) -> JsResult<web_sys::Response> {
     let is_encoded = unmark_manual_coding(&mut headers);
     let upgraded = match &body {
@@ -88,7 +90,7 @@ fn get_original<'a>(edits: &HeaderEdits<'a>) -> &'a JsValue {
     edits.original.and_then(|original| original.downcast_ref()).unwrap_or(UNDEFINED)
 }
 
-pub fn export_body(body: &Body<CloudflareWorker>) -> &JsValue {
+pub fn export_body<R: JsRuntime>(body: &Body<R>) -> &JsValue {
     match body {
         Body::Bytes(bytes) => bytes,
         Body::Stream(JsStream { readable: Some(readable), .. }) => readable,

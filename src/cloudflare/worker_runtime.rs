@@ -10,7 +10,7 @@ use super::{
     app::AppCall,
     executor::await_promise,
     js::{self, JsResult, OrError},
-    message::{import_response, send_request},
+    message::{JsRuntime, import_response, send_request},
     runtime::{Cloudflare, log_json},
     stream::{self, JsStream},
     websocket::relay_websocket,
@@ -47,6 +47,8 @@ impl CloudflareWorker {
         self.0.scope.app_call.as_ref().filter(|call| call.has_app())
     }
 }
+
+impl JsRuntime for CloudflareWorker {}
 
 impl WorkerRuntime for CloudflareWorker {
     type Stream = JsStream;

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{ANONYMOUS_BUDGET, ConfigError, ensure, file};
+use super::{ConfigError, ensure, file};
 use crate::{
     collections::CollectByInsertion,
     rate_limit::{Dimension, PlanLimits, Rule, RuleSource, Stage, Window},
@@ -14,6 +14,9 @@ const INSTALL: &str = "install";
 const CEILING: &str = "ceiling";
 const STORE: &str = "store";
 const MONTH: &str = "month";
+
+/// The name of the approximate limit of anonymous callers, in `limits.shadow` and in events.
+pub const ANONYMOUS_BUDGET: &str = "anonymous";
 
 /// No group or rule may have one of these names.
 pub const BUDGET_NAMES: [&str; 5] = [INSTALL, CEILING, STORE, MONTH, ANONYMOUS_BUDGET];

@@ -5,12 +5,9 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::{
-    OmittedBody, Sizes as SizeLimits,
-    values::{
-        Count, Dimensions, HeaderName, LimitByPlan, MAX_COUNT, MAX_SLOTS, MethodName, PathPrefix,
-        Routes, Seconds, Selection, WindowName,
-    },
+use super::values::{
+    Count, Dimensions, HeaderName, LimitByPlan, MAX_COUNT, MAX_REQUEST_BYTES, MAX_RESPONSE_BYTES,
+    MAX_SLOTS, MAX_STORAGE_BYTES, MethodName, PathPrefix, Routes, Seconds, Selection, WindowName,
 };
 use crate::{error_response::ErrorFormat, http::FieldPath};
 
@@ -292,6 +289,18 @@ pub struct Idempotency {
     pub omitted_body: OmittedBody,
 }
 
+/// What a repeat gets if the first response's body was not stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
+pub enum OmittedBody {
+    /// 500 `response_unavailable`.
+    #[default]
+    Error,
+    /// The first status, and `{"data":null,"meta":{…}}`.
+    NullData,
+}
+
 #[derive(Default, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
@@ -321,11 +330,11 @@ pub struct Timing {
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Sizes {
     /// The largest body of a recorded write. Default: 32 MiB.
-    pub request_bytes: Option<Count<{ SizeLimits::MAX.request_bytes }>>,
+    pub request_bytes: Option<Count<MAX_REQUEST_BYTES>>,
     /// The largest response that is replayed whole. Default: 16 MiB.
-    pub answer_bytes: Option<Count<{ SizeLimits::MAX.response_bytes }>>,
+    pub answer_bytes: Option<Count<MAX_RESPONSE_BYTES>>,
     /// The most that the records of one install or merchant key may fill. Default: 9 GB.
-    pub storage_bytes: Option<Count<{ SizeLimits::MAX.storage_bytes }>>,
+    pub storage_bytes: Option<Count<MAX_STORAGE_BYTES>>,
 }
 
 #[derive(Default, Deserialize)]

@@ -1,8 +1,6 @@
 //! The validated `idempotency` table.
 
-use serde::Deserialize;
-
-use super::{ConfigError, Timing, ensure, file, values::MethodName};
+use super::{ConfigError, OmittedBody, Timing, ensure, file, values::MethodName};
 use crate::{
     http::{FieldPath, Method, is_write},
     routing::RouteSet,
@@ -25,18 +23,6 @@ pub struct IdempotencyPolicy {
     pub compares_query: bool,
     pub ignores_multipart_boundary: bool,
     pub omitted_body: OmittedBody,
-}
-
-/// What a repeat gets if the first response's body was not stored.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-#[serde(rename_all = "snake_case")]
-pub enum OmittedBody {
-    /// 500 `response_unavailable`.
-    #[default]
-    Error,
-    /// The first status, and `{"data":null,"meta":{…}}`.
-    NullData,
 }
 
 impl IdempotencyPolicy {

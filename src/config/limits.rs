@@ -13,9 +13,6 @@ use crate::{
     rate_limit::{Dimension, Rule, Stage, Window},
 };
 
-/// The name of the approximate limit of anonymous callers, in `limits.shadow` and in events.
-pub const ANONYMOUS_BUDGET: &str = "anonymous";
-
 const MAX_RULE_NAME_LENGTH: usize = 64;
 
 /// Cloudflare's location hints.

@@ -3,14 +3,14 @@
 use serde_json::Value;
 
 use super::{
-    ConfigError, IdempotencyPolicy, IdentityPolicy, LimitPolicy, ensure, file, lint::lint_limits,
-    values::Seconds,
+    ConfigError, IdempotencyPolicy, IdentityPolicy, LimitPolicy, Timing, ensure, file,
+    lint::lint_limits,
+    values::{MAX_REQUEST_BYTES, MAX_RESPONSE_BYTES, MAX_STORAGE_BYTES},
 };
 use crate::{
     error_response::{ErrorFormat, ResponseMeta},
     http::{RequestId, Url, is_visible_ascii, strip_path_prefix},
     routing::{RoutePattern, RouteSet},
-    time::Duration,
 };
 
 pub struct Policy {
@@ -48,19 +48,6 @@ pub struct AnonymousPolicy {
     pub routes: RouteSet,
     pub requests_per_window: u64,
     pub is_shadow: bool,
-}
-
-#[derive(Clone, Copy)]
-pub struct Timing {
-    pub origin_timeout: Duration,
-    pub claim_grace_period: Duration,
-    pub duplicate_wait: Duration,
-    pub upload_idle_timeout: Duration,
-    pub busy_retry_after: Duration,
-    pub lookup_timeout: Duration,
-    pub identity_ttl: Duration,
-    pub max_replay_identity_age: Duration,
-    pub rejection_ttl: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -167,40 +154,12 @@ impl Policy {
     }
 }
 
-impl Timing {
-    fn from_file(file: &file::Timing) -> Self {
-        let with_default = |value: Option<Seconds>, default_seconds| {
-            value.map_or(Duration::from_secs(default_seconds), |seconds| seconds.0)
-        };
-        Self {
-            origin_timeout: with_default(file.origin_seconds, 100),
-            claim_grace_period: with_default(file.claim_grace_seconds, 15),
-            duplicate_wait: with_default(file.duplicate_wait_seconds, 25),
-            upload_idle_timeout: with_default(file.upload_stall_seconds, 30),
-            busy_retry_after: with_default(file.busy_retry_seconds, 5),
-            lookup_timeout: with_default(file.look_up_seconds, 10),
-            identity_ttl: with_default(file.identity_seconds, 60),
-            max_replay_identity_age: with_default(file.replay_identity_seconds, 5),
-            rejection_ttl: with_default(file.refusal_seconds, 5),
-        }
-    }
-
-    /// How long a claim or a slot lasts unless it is renewed.
-    pub fn claim_ttl(&self) -> Duration {
-        self.origin_timeout + self.claim_grace_period
-    }
-}
-
 impl Sizes {
-    /// What an isolate's 128 MB and an object's 10 GB allow.
-    pub const MAX: Self =
-        Self { request_bytes: 32 << 20, response_bytes: 16 << 20, storage_bytes: 9_000_000_000 };
-
     fn from_file(file: &file::Sizes) -> Self {
         Self {
-            request_bytes: file.request_bytes.map_or(Self::MAX.request_bytes, |count| count.0),
-            response_bytes: file.answer_bytes.map_or(Self::MAX.response_bytes, |count| count.0),
-            storage_bytes: file.storage_bytes.map_or(Self::MAX.storage_bytes, |count| count.0),
+            request_bytes: file.request_bytes.map_or(MAX_REQUEST_BYTES, |count| count.0),
+            response_bytes: file.answer_bytes.map_or(MAX_RESPONSE_BYTES, |count| count.0),
+            storage_bytes: file.storage_bytes.map_or(MAX_STORAGE_BYTES, |count| count.0),
         }
     }
 }

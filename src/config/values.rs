@@ -17,6 +17,11 @@ pub const MAX_COUNT: u64 = 1_000_000_000_000;
 /// A rule's slots are stored in one row, which this bounds.
 pub const MAX_SLOTS: u64 = 1000;
 
+// What an isolate's 128 MB and an object's 10 GB allow.
+pub const MAX_REQUEST_BYTES: u64 = 32 << 20;
+pub const MAX_RESPONSE_BYTES: u64 = 16 << 20;
+pub const MAX_STORAGE_BYTES: u64 = 9_000_000_000;
+
 fn parse_integer(value: &Value, min: u64, max: u64) -> Result<u64, String> {
     value.as_u64().filter(|number| (min..=max).contains(number)).ok_or_else(|| {
         format!("is {value}, but must be a whole number from {min} to {max}, without quotes")

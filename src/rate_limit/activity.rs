@@ -1,6 +1,6 @@
 //! A store's recent traffic, for the operator.
 //!
-//! These types are stored. Changing one needs a new version in `storage::state`.
+//! These types are stored. Changing one needs a new version in `storage::versions`.
 
 use std::{collections::VecDeque, rc::Rc};
 

@@ -4,7 +4,7 @@
 //! a window admit too many. Its holder reports totals, not increments, so a report that is repeated
 //! or late changes nothing.
 //!
-//! [`Lease`] is stored. Changing it needs a new version in `storage::state`.
+//! [`Lease`] is stored. Changing it needs a new version in `storage::versions`.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,6 +1,6 @@
 //! An operator's changes to the limits of one store or install.
 //!
-//! These types are stored. Changing one needs a new version in `storage::state`.
+//! These types are stored. Changing one needs a new version in `storage::versions`.
 
 use std::collections::BTreeMap;
 

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
+    encoding::{decode_versioned, encode_versioned},
     sql::{Row, query_row, query_rows},
-    state::{decode_versioned, encode_versioned},
 };
 use crate::{
     error::Result,

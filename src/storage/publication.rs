@@ -1,13 +1,23 @@
 //! What a Store object has yet to tell the directory.
 //!
-//! These types are stored. Changing one needs a new version in `state`.
+//! A change after a quiet period is published immediately, which needs no alarm. Later changes are
+//! batched until an alarm, so a busy store publishes about once a minute.
+//!
+//! These types are stored. Changing one needs a new version in `versions`.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    config::Placement, http::RequestId, idempotency::RecordKey, identity::CallerName,
-    rate_limit::Overrides, time::Timestamp,
+    config::Placement,
+    http::RequestId,
+    idempotency::RecordKey,
+    identity::CallerName,
+    rate_limit::Overrides,
+    time::{Duration, Timestamp},
 };
+
+const QUIET_PERIOD: Duration = Duration::from_secs(10);
+const BATCH_DELAY: Duration = Duration::from_secs(45);
 
 /// While the directory is unreachable, edits go on until this many are waiting to be logged.
 const MAX_AUDIT_ENTRIES: usize = 20;
@@ -30,6 +40,29 @@ impl Outbox {
     /// Whether it holds something that exists nowhere else, or that an operator is waiting to see.
     pub fn has_entries(&self) -> bool {
         !self.changed_overrides.is_empty() || !self.audit_entries.is_empty()
+    }
+
+    /// Returns whether to publish the change immediately.
+    pub fn record_change(&mut self, now: Timestamp) -> bool {
+        let is_immediate = match self.changed_at {
+            None => self.published_at + QUIET_PERIOD <= now,
+            // It is overdue, or it was published immediately and the object has been evicted since.
+            Some(changed_at) => changed_at + BATCH_DELAY <= now,
+        };
+        if is_immediate || self.changed_at.is_none() {
+            self.changed_at = Some(now);
+        }
+        is_immediate
+    }
+
+    /// When an alarm must publish the changes so far.
+    pub fn get_deadline(&self) -> Option<Timestamp> {
+        self.changed_at.map(|changed_at| changed_at + BATCH_DELAY)
+    }
+
+    /// True of a migrated store's overrides, for which no alarm has been set.
+    pub fn has_overdue_entries(&self, now: Timestamp) -> bool {
+        self.has_entries() && self.get_deadline().is_some_and(|deadline| deadline <= now)
     }
 
     pub fn is_full(&self) -> bool {

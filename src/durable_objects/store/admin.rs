@@ -1,6 +1,6 @@
 //! The Store object's calls for the operator, and for migration.
 
-use super::{publisher, transaction::Transaction};
+use super::transaction::Transaction;
 use crate::{
     durable_objects::{
         admin_messages::{
@@ -43,7 +43,7 @@ pub fn inspect_store<R: ObjectRuntime>(
 ) -> Result<Result<StoreSnapshot, EditRejection>> {
     let InspectStore { caller: caller_name, checks, has_caller_limits, edit, placement } = request;
     store.state.outbox.placement = placement;
-    if edit.is_none() && publisher::has_overdue_entries(&store.state.outbox, store.now) {
+    if edit.is_none() && store.state.outbox.has_overdue_entries(store.now) {
         store.commit()?;
     }
     if let Some((edit, author)) = edit

@@ -13,7 +13,7 @@ use crate::{
         SlotSet, Stage, Window, evaluate_checks, preallocate,
     },
     storage::CallerState,
-    time::{HOUR, Timestamp},
+    time::Timestamp,
 };
 
 /// `None` if a limit is full only because of open leases. Nothing is then counted.
@@ -122,22 +122,7 @@ fn record_activity<R: ObjectRuntime>(
     if request.checks.is_empty() || request.checks.iter().any(|check| !check.is_billable) {
         store.state.activity.add_admitted(name, 1, store.now);
     }
-    register_caller(store, request, caller)
-}
-
-/// Lists the caller for as long as its records may last. Returns whether that changed anything.
-pub fn register_caller<R: ObjectRuntime>(
-    store: &mut Transaction<R>,
-    request: &LimitRequest,
-    caller: CallerState,
-) -> bool {
-    let Some(name) = &request.caller else { return false };
-    let records_expire_at = store.now + request.claim_ttl + request.record_ttl;
-    let is_extended = caller.active_until < records_expire_at;
-    if is_extended {
-        store.put_caller(name, CallerState { active_until: records_expire_at + HOUR, ..caller });
-    }
-    is_extended
+    store.register_caller(request, caller)
 }
 
 pub fn release_slots<R: ObjectRuntime>(

@@ -1,6 +1,6 @@
 //! Grants leases, takes them back, and says when a decision must wait for them.
 
-use super::{admission::register_caller, transaction::Transaction};
+use super::transaction::Transaction;
 use crate::{
     durable_objects::messages::{LeaseGrant, LeaseRequest, ReturnLease},
     error::Result,
@@ -69,7 +69,7 @@ pub fn grant_lease<R: ObjectRuntime>(
     }
     store.state.leases.retain(|other| other.id != lease.id);
     store.state.leases.push(lease);
-    register_caller(store, &limits, caller);
+    store.register_caller(&limits, caller);
     store.commit()?;
     Ok(Some(grant))
 }

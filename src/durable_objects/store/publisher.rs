@@ -1,7 +1,4 @@
 //! What a store tells the directory, and when. No request waits for it.
-//!
-//! A change after a quiet period is published immediately, which needs no alarm. Later changes are
-//! batched until an alarm, so a busy store publishes about once a minute.
 
 use std::collections::BTreeMap;
 
@@ -12,41 +9,15 @@ use crate::{
     identity::Id,
     platform::{ObjectAddress, ObjectRuntime},
     rate_limit::{Counter, Meter, Window, WindowCounter},
-    storage::{Outbox, OverridesEntry, StoreMonth, UsageTotals},
-    time::{Duration, Timestamp},
+    storage::{OverridesEntry, StoreMonth, UsageTotals},
+    time::Duration,
 };
-
-const QUIET_PERIOD: Duration = Duration::from_secs(10);
-const BATCH_DELAY: Duration = Duration::from_secs(45);
 
 /// An edit waits for its publication, and must still respond within its own `RPC_TIMEOUT`.
 const PUBLICATION_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Each metered rule has a total for at most three months.
 const MAX_USAGE_TOTALS: usize = 1000;
-
-/// Notes a change. Returns whether to publish it immediately.
-pub fn record_change(outbox: &mut Outbox, now: Timestamp) -> bool {
-    let is_immediate = match outbox.changed_at {
-        None => outbox.published_at + QUIET_PERIOD <= now,
-        // It is overdue, or it was published immediately and the object has been evicted since.
-        Some(changed_at) => changed_at + BATCH_DELAY <= now,
-    };
-    if is_immediate || outbox.changed_at.is_none() {
-        outbox.changed_at = Some(now);
-    }
-    is_immediate
-}
-
-/// When an alarm must publish the changes so far.
-pub fn get_publication_deadline(outbox: &Outbox) -> Option<Timestamp> {
-    outbox.changed_at.map(|changed_at| changed_at + BATCH_DELAY)
-}
-
-/// True of a migrated store's overrides, for which no alarm has been set.
-pub fn has_overdue_entries(outbox: &Outbox, now: Timestamp) -> bool {
-    outbox.has_entries() && get_publication_deadline(outbox).is_some_and(|deadline| deadline <= now)
-}
 
 /// Drops the traffic of a token that has no usage, since the origin accepted none of its requests.
 /// Its windows stay until they end. Returns whether there is thus nothing to publish.

@@ -4,15 +4,14 @@
 //! window admit too many. In sparse traffic they are exact. In a burst they are preallocated, the
 //! next requests write nothing, and a flush makes them exact again a second later.
 
-use super::publisher;
 use crate::{
-    durable_objects::{address::StoreRole, store_client::FLUSH_DELAY},
+    durable_objects::{address::StoreRole, messages::LimitRequest, store_client::FLUSH_DELAY},
     error::Result,
     identity::CallerName,
     platform::ObjectRuntime,
     rate_limit::{Check, CheckedCounter, Counter, Overrides},
     storage::{CLEANUP_INTERVAL, CallerState, StoreState, VersionedState},
-    time::{Duration, Timestamp},
+    time::{Duration, HOUR, Timestamp},
 };
 
 /// A flush that has not come by then has been lost with its sender.
@@ -75,6 +74,17 @@ impl<'a, R: ObjectRuntime> Transaction<'a, R> {
         self.state.callers.put(name.0.to_string(), caller);
     }
 
+    /// Lists the caller for as long as its records may last. Returns whether that changed anything.
+    pub fn register_caller(&mut self, request: &LimitRequest, caller: CallerState) -> bool {
+        let Some(name) = &request.caller else { return false };
+        let records_expire_at = self.now + request.claim_ttl + request.record_ttl;
+        let is_extended = caller.active_until < records_expire_at;
+        if is_extended {
+            self.put_caller(name, CallerState { active_until: records_expire_at + HOUR, ..caller });
+        }
+        is_extended
+    }
+
     /// A copy of the check's counter as of `at`, under the caller's override or else the store's.
     pub fn load_counter(
         &self,
@@ -120,8 +130,7 @@ impl<'a, R: ObjectRuntime> Transaction<'a, R> {
             self.state.outbox.changed_at.get_or_insert(self.now);
         }
         if self.is_tenant() {
-            self.write_status.is_publication_due |=
-                publisher::record_change(&mut self.state.outbox, self.now);
+            self.write_status.is_publication_due |= self.state.outbox.record_change(self.now);
         }
         self.save()
     }
@@ -145,7 +154,7 @@ impl<'a, R: ObjectRuntime> Transaction<'a, R> {
         };
         let is_sweeping = state.counters.is_sweeping() || state.callers.is_sweeping();
         let due_at = if is_sweeping { now } else { earliest_expiry.max(now + CLEANUP_INTERVAL) };
-        match publisher::get_publication_deadline(&state.outbox) {
+        match state.outbox.get_deadline() {
             Some(deadline) if !self.write_status.is_publication_due => {
                 state.alarm.schedule_alarm(runtime, deadline.min(due_at), Duration::ZERO)?;
             }

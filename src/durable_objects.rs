@@ -5,6 +5,7 @@
 
 mod address;
 pub mod admin_messages;
+mod alarm;
 mod directory;
 mod install;
 mod key_locks;
@@ -21,14 +22,3 @@ pub use install::InstallObject;
 pub use rejection_cache::RejectionCache;
 pub use store::StoreObject;
 pub use store_client::StoreClient;
-
-use crate::{error::Result, platform::ObjectRuntime, storage::CLEANUP_INTERVAL};
-
-/// The runtime gives up on an alarm after a few failures. This keeps one coming, so that an object
-/// is still cleaned once the cause has been fixed.
-fn reschedule_on_error(runtime: &impl ObjectRuntime, result: Result<()>) -> Result<()> {
-    if result.is_err() {
-        runtime.set_alarm(runtime.now() + CLEANUP_INTERVAL)?;
-    }
-    result
-}

@@ -17,19 +17,15 @@ const IP_SHARD_COUNT: u8 = 64;
 const DIRECTORY_SHARD_COUNT: u8 = 8;
 
 /// What an object of the Store class is for, as its name says.
-#[derive(Clone)]
-pub(super) enum StoreRole {
+pub(super) enum StoreName {
     Tenant(Id),
     Directory,
     /// It counts by IP address, or is the health check's.
     Other,
-    /// It was woken by its ID, as Data Studio does, or by an alarm that it then set.
-    Unnamed,
 }
 
-impl StoreRole {
-    pub fn from_object_name(name: Option<&str>) -> Self {
-        let Some(name) = name else { return Self::Unnamed };
+impl StoreName {
+    pub fn parse(name: &str) -> Self {
         match name.split_once('/') {
             Some(("store", id)) => Id::encode(&Id::decode(id)).map_or(Self::Other, Self::Tenant),
             Some(("directory", _)) => Self::Directory,

@@ -11,13 +11,13 @@ use super::{
         EraseRecords, FindRecords, InspectRecord, RecordEdit, RecordPhase, RecordSummary,
         SyncInstall,
     },
+    alarm::reschedule_on_error,
     key_locks::KeyLocks,
     messages::{
         AdmitRequest, AdmitResponse, ClaimResult, CountedChecks, GetPart, ImportInstall,
         LimitRequest, Ping, PutPart, RenewClaim, SettleClaim,
     },
     record_store::{RecordStore, summarize_record},
-    reschedule_on_error,
     rpc::{self, IncomingCall, RpcRequest, WithBody, encode_error, encode_response},
     wait_list::WaitList,
 };

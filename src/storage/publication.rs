@@ -65,6 +65,10 @@ impl Outbox {
         self.has_entries() && self.get_deadline().is_some_and(|deadline| deadline <= now)
     }
 
+    pub fn has_changes(&self) -> bool {
+        self.changed_at.is_some() || self.has_entries()
+    }
+
     pub fn is_full(&self) -> bool {
         self.audit_entries.len() >= MAX_AUDIT_ENTRIES
     }

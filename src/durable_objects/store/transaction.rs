@@ -5,9 +5,9 @@
 //! next requests write nothing, and a flush makes them exact again a second later.
 
 use crate::{
-    durable_objects::{address::StoreRole, messages::LimitRequest, store_client::FLUSH_DELAY},
+    durable_objects::{messages::LimitRequest, store_client::FLUSH_DELAY},
     error::Result,
-    identity::CallerName,
+    identity::{CallerName, Id},
     platform::ObjectRuntime,
     rate_limit::{Check, CheckedCounter, Counter, Overrides},
     storage::{CLEANUP_INTERVAL, CallerState, StoreState, VersionedState},
@@ -47,14 +47,15 @@ pub struct Transaction<'a, R> {
     pub runtime: &'a R,
     pub state: &'a mut StoreState,
     pub now: Timestamp,
-    role: &'a StoreRole,
+    /// `None` if the directory does not list this object.
+    store_id: Option<&'a Id>,
     write_status: &'a mut WriteStatus,
 }
 
 impl<'a, R: ObjectRuntime> Transaction<'a, R> {
-    pub fn new(runtime: &'a R, loaded: &'a mut LoadedState, role: &'a StoreRole) -> Self {
+    pub fn new(runtime: &'a R, loaded: &'a mut LoadedState, store_id: Option<&'a Id>) -> Self {
         let LoadedState { state, write_status } = loaded;
-        Self { runtime, state, now: runtime.now(), role, write_status }
+        Self { runtime, state, now: runtime.now(), store_id, write_status }
     }
 
     pub fn load_caller(&self, name: Option<&CallerName>) -> Result<CallerState> {
@@ -106,21 +107,10 @@ impl<'a, R: ObjectRuntime> Transaction<'a, R> {
         self.state.counters.put(checked.key, checked.counter);
     }
 
-    /// Whether the directory lists this object.
-    fn is_tenant(&self) -> bool {
-        match self.role {
-            StoreRole::Tenant(_) => true,
-            StoreRole::Unnamed => {
-                self.state.activity.last_seen_at.is_some() || self.state.outbox.has_entries()
-            }
-            StoreRole::Directory | StoreRole::Other => false,
-        }
-    }
-
     /// Whether this is the store of a token that the origin may yet reject as invalid.
     pub fn is_unconfirmed_token(&self) -> bool {
         self.state.outbox.published_at == Timestamp::EPOCH
-            && matches!(self.role, StoreRole::Tenant(store_id) if store_id.is_token_hash())
+            && self.store_id.is_some_and(Id::is_token_hash)
     }
 
     /// Stores a change, and schedules its publication to the directory.
@@ -129,7 +119,7 @@ impl<'a, R: ObjectRuntime> Transaction<'a, R> {
             // Its first publication waits for an alarm, and so for the origin's response.
             self.state.outbox.changed_at.get_or_insert(self.now);
         }
-        if self.is_tenant() {
+        if self.store_id.is_some() {
             self.write_status.is_publication_due |= self.state.outbox.record_change(self.now);
         }
         self.save()

@@ -3,23 +3,14 @@
 //! [`Gateway::handle_request`] and the `serve` below it are the whole sequence.
 
 mod admission;
-mod claim_guard;
 mod context;
-mod held_lease;
-mod lease_pool;
-mod limit_client;
-mod network_limiter;
 mod origin_client;
 mod own_usage;
-mod recorder;
-mod relay;
-mod replay;
+mod recording;
 mod request_body;
 mod request_log;
 mod response;
-mod slot_guard;
-mod spool;
-mod stored_body;
+mod response_stream;
 mod websocket;
 
 use std::rc::Rc;
@@ -27,14 +18,12 @@ use std::rc::Rc;
 pub use context::read_client_info;
 
 use self::{
-    admission::{Admission, AdmissionClient},
+    admission::{Admission, AdmissionClient, Reservation},
     context::RequestContext,
-    network_limiter::NetworkLimiter,
     origin_client::OriginClient,
     own_usage::UsageReporter,
     request_body::{RequestBody, reserve_overhead},
     request_log::RequestLog,
-    slot_guard::SlotGuard,
 };
 use crate::{
     auth::{AuthenticatedCaller, Authenticator, parse_network},
@@ -45,7 +34,6 @@ use crate::{
     idempotency::read_idempotency_key,
     identity::Id,
     platform::{Request, Response, WorkerRuntime},
-    rejection::Rejection,
 };
 
 /// What an isolate's requests share. It is all bounded, and all plain data: one request must never
@@ -56,7 +44,6 @@ pub struct Gateway {
     pub shared_memory: MemoryAccount,
     memory: MemoryBudget,
     authenticator: Rc<Authenticator>,
-    network_limiter: NetworkLimiter,
     admission: AdmissionClient,
     origin: OriginClient,
     usage: UsageReporter,
@@ -73,7 +60,6 @@ impl Gateway {
             shared_memory,
             memory,
             authenticator,
-            network_limiter: NetworkLimiter::default(),
             admission: AdmissionClient::default(),
             origin,
             usage: UsageReporter::default(),
@@ -95,9 +81,9 @@ impl Gateway {
             Ok(route) => {
                 let context =
                     RequestContext::new(runtime, &self.config, &method, url, &headers, route, &log);
-                let mut slots = SlotGuard::new(&context);
-                let result = self.serve(&context, &mut body, &mut slots).await;
-                slots.release().await;
+                let mut reservation = Reservation::new(&context);
+                let result = self.serve(&context, &mut body, &mut reservation).await;
+                reservation.settle().await;
                 result
             }
             Err(rejection) => Err(rejection.clone().into()),
@@ -118,7 +104,7 @@ impl Gateway {
         &self,
         context: &RequestContext<'_, R>,
         body: &mut RequestBody<R>,
-        slots: &mut SlotGuard<R>,
+        reservation: &mut Reservation<R>,
     ) -> Result<Response<R>, GatewayError> {
         if let Some(response) = response::respond_to_preflight(context) {
             return Ok(response);
@@ -126,14 +112,16 @@ impl Gateway {
         if context.route.is_usage_request {
             return Box::pin(self.report_usage(context)).await;
         }
-        let waived = self.network_limiter.admit(context, &self.authenticator, slots).await?;
+        self.admission.reserve_network(context, &self.authenticator, reservation).await?;
         let Some(caller) = self.identify(context).await? else {
-            return self.forward_unidentified(context, body, slots, waived).await;
+            return self.forward_unidentified(context, body, reservation).await;
         };
-        let request = self.admission.prepare_admission(context, &caller.identity)?;
-        let mut memory = request.open_memory_account(&self.memory);
+        let plan = self.admission.create_plan(context, &caller.identity)?;
+        let mut memory = self
+            .memory
+            .open_account(plan.address.store_id.to_shared_str(), plan.address.caller.0.clone());
         let read_body = async {
-            if request.takes_slot() || !slots.is_empty() {
+            if plan.limits.takes_slot() || !reservation.is_empty() {
                 reserve_overhead(context, &mut memory)?;
             }
             body.read_keyed_write(context, &caller, &mut memory).await
@@ -142,27 +130,30 @@ impl Gateway {
         // A keyed write is read whole before it is admitted, so a slow upload holds no claim or slot.
         let (claim, upload) = match read_body.await {
             Ok(write) => write.unzip(),
-            Err(error) => return Err(self.admission.count_invalid(context, request, error).await),
+            Err(error) => return Err(self.admission.count_invalid(context, plan, error).await),
         };
-        match (self.admission.admit(context, request, claim, slots).await?, upload) {
+        match (self.admission.reserve(context, plan, claim, reservation).await?, upload) {
             (Admission::Replay(replay), _) => {
                 self.authenticator
                     .confirm_for_replay(context.runtime, &caller, &context.client)
                     .await?;
-                Ok(replay::build_replay(context, replay, &memory)?)
+                Ok(recording::build_replay(context, replay, &memory)?)
             }
-            (Admission::Withheld { status }, _) => Ok(replay::build_withheld(context, status)),
+            (Admission::Withheld { status }, _) => Ok(recording::build_withheld(context, status)),
             (Admission::Claimed(claim), Some(upload)) => {
-                // The record for which an IP rule was waived has expired since.
-                if let Some(rejection) = waived {
-                    claim.release_in_background();
-                    return Err(rejection.into());
-                }
-                let response =
-                    self.origin.forward_and_record(context, &caller, upload, claim, slots, &memory);
+                let response = self.origin.forward_and_record(
+                    context,
+                    &caller,
+                    upload,
+                    claim,
+                    reservation,
+                    &memory,
+                );
                 Ok(response.await?)
             }
-            _ => Ok(self.origin.forward(context, Some(&caller), body, slots, &memory).await?),
+            _ => {
+                Ok(self.origin.forward(context, Some(&caller), body, reservation, &memory).await?)
+            }
         }
     }
 
@@ -170,18 +161,17 @@ impl Gateway {
         &self,
         context: &RequestContext<'_, R>,
         body: &mut RequestBody<R>,
-        slots: &mut SlotGuard<R>,
-        waived: Option<Rejection>,
+        reservation: &mut Reservation<R>,
     ) -> Result<Response<R>, GatewayError> {
-        if let Some(rejection) = waived {
+        if let Some(rejection) = reservation.waived.take() {
             return Err(rejection.into());
         }
         let network = parse_network(&context.client).map(|address| address.to_string());
         let mut memory = self.memory.open_account("".into(), network.unwrap_or_default().into());
-        if !slots.is_empty() {
+        if !reservation.is_empty() {
             reserve_overhead(context, &mut memory)?;
         }
-        Ok(self.origin.forward(context, None, body, slots, &memory).await?)
+        Ok(self.origin.forward(context, None, body, reservation, &memory).await?)
     }
 
     /// `None` if the request may be forwarded without an identity.

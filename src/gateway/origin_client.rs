@@ -5,12 +5,11 @@ use std::rc::Rc;
 use futures_util::FutureExt;
 
 use super::{
-    RequestBody, RequestContext, SlotGuard,
+    RequestBody, RequestContext, Reservation,
     admission::refund_month,
-    claim_guard::ClaimGuard,
-    recorder::{ResponseRecorder, settle_after_release},
-    relay::{ResponseRelay, get_prefetch_timeout},
+    recording::{ClaimGuard, ResponseRecorder, settle_after_release},
     request_body::BufferedUpload,
+    response_stream::{ResponseStream, get_prefetch_timeout},
     websocket::hold_slots_until_closed,
 };
 use crate::{
@@ -44,18 +43,18 @@ impl OriginClient {
         context: &RequestContext<'_, R>,
         caller: Option<&AuthenticatedCaller>,
         body: &mut RequestBody<R>,
-        slots: &mut SlotGuard<R>,
+        reservation: &mut Reservation<R>,
         memory: &MemoryAccount,
     ) -> Result<Response<R>> {
         let upload = body.start_streaming(context, memory)?;
         let mut headers = context.headers.clone();
-        if !slots.is_empty() {
+        if !reservation.is_empty() {
             request_unencoded_app_response(context.config, &mut headers);
         }
         let mut response = self.send(context, caller, headers, upload, false).await?;
 
         if response.status == StatusCode::SWITCHING_PROTOCOLS {
-            return Box::pin(hold_slots_until_closed(context, response, slots, memory)).await;
+            return Box::pin(hold_slots_until_closed(context, response, reservation, memory)).await;
         }
         // An early response is read immediately, because the origin's next step may be a reset.
         let is_accepted = response.status.as_u16() < 300;
@@ -66,7 +65,7 @@ impl OriginClient {
         let is_observed = !has_length
             && !response.headers.contains("content-encoding")
             && !context.config.has_app();
-        let is_relayed = is_early || is_observed || !slots.is_empty();
+        let is_relayed = is_early || is_observed || !reservation.is_empty();
         let pool = if is_early { Pool::Requests } else { Pool::Relays };
         let Some(memory) = &is_relayed.then(|| memory.reserve_overhead(pool)).flatten() else {
             return Ok(response);
@@ -74,13 +73,13 @@ impl OriginClient {
         remove_encoding_headers(&mut response.headers);
         let prefetch_timeout = if is_early {
             context.policy().timing.origin_timeout
-        } else if slots.is_empty() {
+        } else if reservation.is_empty() {
             Duration::ZERO
         } else {
             get_prefetch_timeout(&response.headers)
         };
-        let relay = ResponseRelay::new(context, &mut response, slots.take(), None, memory);
-        Box::pin(relay.deliver(response, prefetch_timeout)).await
+        let stream = ResponseStream::new(context, &mut response, reservation.take(), None, memory);
+        Box::pin(stream.deliver(response, prefetch_timeout)).await
     }
 
     /// Forwards a write that holds a claim, and settles the claim before the client has the
@@ -91,7 +90,7 @@ impl OriginClient {
         caller: &AuthenticatedCaller,
         upload: BufferedUpload<R>,
         claim: ClaimGuard<R>,
-        slots: &mut SlotGuard<R>,
+        reservation: &mut Reservation<R>,
         memory: &MemoryAccount,
     ) -> Result<Response<R>> {
         let send_upload = async {
@@ -108,8 +107,13 @@ impl OriginClient {
             Err(error) => {
                 let was_sent = error.kind != ErrorKind::OriginUnreachable;
                 let outcome = if was_sent { ClaimOutcome::Unknown } else { ClaimOutcome::Released };
-                Box::pin(settle_after_release(context.log, claim, outcome, slots.take().release()))
-                    .await;
+                Box::pin(settle_after_release(
+                    context.log,
+                    claim,
+                    outcome,
+                    reservation.take().settle(),
+                ))
+                .await;
                 return Err(error);
             }
         };
@@ -123,10 +127,10 @@ impl OriginClient {
                 .boxed_local()
         });
         let recorder = ResponseRecorder::new(context, claim, &response, caller_check, memory);
-        let relay =
-            ResponseRelay::new(context, &mut response, slots.take(), Some(recorder), memory);
+        let stream =
+            ResponseStream::new(context, &mut response, reservation.take(), Some(recorder), memory);
         let prefetch_timeout = get_prefetch_timeout(&response.headers);
-        Box::pin(relay.deliver(response, prefetch_timeout)).await
+        Box::pin(stream.deliver(response, prefetch_timeout)).await
     }
 
     /// Sends the request, and waits for the headers of its response.

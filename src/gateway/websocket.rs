@@ -5,7 +5,7 @@ use std::{mem, pin::pin};
 
 use futures_util::future::select;
 
-use super::{RequestContext, RequestLog, SlotGuard, relay::keep_renewing};
+use super::{RequestContext, RequestLog, Reservation, response_stream::keep_renewing};
 use crate::{
     body::{MemoryAccount, MemoryReservation, OVERHEAD_UPLOAD_BYTES, Pool},
     error::{ErrorKind, Result},
@@ -20,17 +20,17 @@ const OVERLOAD_CLOSE_CODE: u16 = 1013;
 pub async fn hold_slots_until_closed<R: WorkerRuntime>(
     context: &RequestContext<'_, R>,
     mut response: Response<R>,
-    slots: &mut SlotGuard<R>,
+    reservation: &mut Reservation<R>,
     memory: &MemoryAccount,
 ) -> Result<Response<R>> {
-    slots.report_costs(&response.headers).await;
-    if slots.has_limited_slot()
+    reservation.report_costs(&response.headers).await;
+    if reservation.has_limited_slot()
         && let Body::Stream(origin_socket) = mem::take(&mut response.body)
     {
         let (client_socket, relay) = context.runtime.relay_websocket(origin_socket)?;
         let (log, ttl) = (context.log.clone(), context.policy().timing.claim_ttl());
-        let reservation = memory.create_reservation(Pool::Requests);
-        context.runtime.spawn(run_relay(log, relay, slots.take(), ttl, reservation));
+        let queue_memory = memory.create_reservation(Pool::Requests);
+        context.runtime.spawn(run_relay(log, relay, reservation.take(), ttl, queue_memory));
         response.body = Body::Stream(client_socket);
     }
     Ok(response)
@@ -39,18 +39,18 @@ pub async fn hold_slots_until_closed<R: WorkerRuntime>(
 async fn run_relay<R: WorkerRuntime>(
     log: RequestLog<R>,
     relay: Box<dyn WebSocketRelay>,
-    slots: SlotGuard<R>,
+    reservation: Reservation<R>,
     slot_ttl: Duration,
-    mut reservation: MemoryReservation,
+    mut queue_memory: MemoryReservation,
 ) {
     let runtime = log.runtime();
     {
-        let renew = keep_renewing(runtime, slot_ttl, async || slots.renew(slot_ttl).await);
-        select(pin!(wait_until_closed(&log, &*relay, &mut reservation)), pin!(renew)).await;
+        let renew = keep_renewing(runtime, slot_ttl, async || reservation.renew(slot_ttl).await);
+        select(pin!(wait_until_closed(&log, &*relay, &mut queue_memory)), pin!(renew)).await;
     }
     // A client that reconnects as soon as it sees the close must find its slot free.
     relay.close_origin();
-    slots.release().await;
+    reservation.settle().await;
     relay.close_client();
     // The runtime cannot discard the messages that it has queued, so they stay reserved.
     while relay.get_queued_bytes() > 0 {
@@ -62,12 +62,12 @@ async fn run_relay<R: WorkerRuntime>(
 async fn wait_until_closed<R: WorkerRuntime>(
     log: &RequestLog<R>,
     relay: &dyn WebSocketRelay,
-    reservation: &mut MemoryReservation,
+    queue_memory: &mut MemoryReservation,
 ) {
     while !relay.is_closing() {
         let queued_bytes = relay.get_queued_bytes();
         let excess_bytes = queued_bytes.saturating_sub(OVERHEAD_UPLOAD_BYTES);
-        if !reservation.try_resize(excess_bytes) {
+        if !queue_memory.try_resize(excess_bytes) {
             let message = format!("a WebSocket was closed with {queued_bytes} bytes unread");
             log.add_error(&ErrorKind::Stream.with_message(message));
             return relay.start_closing(OVERLOAD_CLOSE_CODE, "Too many unread messages");

@@ -4,13 +4,14 @@ use std::{pin::pin, rc::Rc};
 
 use futures_util::future::{LocalBoxFuture, join, maybe_done};
 
-use super::{RequestContext, RequestLog, claim_guard::ClaimGuard, stored_body::RecordLocation};
+use super::{claim_guard::ClaimGuard, stored_body::RecordLocation};
 use crate::{
     body::{
         ChunkBuffer, MAX_INLINE_BYTES, MIN_BUFFER_BYTES, MemoryAccount, MemoryReservation, Pool,
     },
     config::Config,
     durable_objects::{messages::RenewClaim, rpc},
+    gateway::{RequestContext, RequestLog},
     http::{Headers, StatusCode},
     idempotency::{
         BodyStorage, ClaimOutcome, ResponseClass, StoredResponse, classify_response,

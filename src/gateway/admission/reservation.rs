@@ -2,7 +2,6 @@
 
 use futures_util::future::join_all;
 
-use super::{RequestContext, RequestLog};
 use crate::{
     config::{MAX_COUNT, Route},
     durable_objects::{
@@ -10,22 +9,27 @@ use crate::{
         rpc,
     },
     error::ErrorKind,
+    gateway::{RequestContext, RequestLog},
     http::Headers,
     identity::CallerName,
     platform::{ObjectAddress, WorkerRuntime},
     rate_limit::{Check, Meter},
+    rejection::Rejection,
     time::{Duration, Timestamp},
 };
 
 /// It has no `Drop`: the origin may still be working on a request that is lost.
 #[must_use = "a slot that is not released stays taken until it expires"]
-pub struct SlotGuard<R: WorkerRuntime> {
+pub struct Reservation<R: WorkerRuntime> {
     log: RequestLog<R>,
-    holds: Vec<Hold>,
+    slots: Vec<HeldSlots>,
+    /// An IP rule's rejection that would outlast the request's record. Such a request may be
+    /// replayed, but must not be forwarded.
+    pub waived: Option<Rejection>,
 }
 
 /// What the request holds in one object.
-struct Hold {
+struct HeldSlots {
     object: ObjectAddress,
     caller: Option<CallerName>,
     admitted_at: Timestamp,
@@ -34,27 +38,27 @@ struct Hold {
     cost_rules: Vec<(String, Vec<Check>)>,
 }
 
-impl<R: WorkerRuntime> SlotGuard<R> {
+impl<R: WorkerRuntime> Reservation<R> {
     pub fn new(context: &RequestContext<R>) -> Self {
-        Self { log: context.log.clone(), holds: Vec::new() }
+        Self { log: context.log.clone(), slots: Vec::new(), waived: None }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.holds.is_empty()
+        self.slots.is_empty()
     }
 
     /// Whether a slot counts in a limit, and does not only await a reported cost.
     pub fn has_limited_slot(&self) -> bool {
-        let mut keys = self.holds.iter().flat_map(|hold| &hold.counter_keys);
+        let mut keys = self.slots.iter().flat_map(|held| &held.counter_keys);
         keys.any(|key| key.starts_with(Meter::Slots.key_prefix()))
     }
 
-    /// Moves the holds to a new guard.
+    /// Moves the slots to a new reservation.
     pub fn take(&mut self) -> Self {
-        Self { log: self.log.clone(), holds: std::mem::take(&mut self.holds) }
+        Self { log: self.log.clone(), slots: std::mem::take(&mut self.slots), waived: None }
     }
 
-    pub fn add_admitted_checks(
+    pub fn add_slots(
         &mut self,
         route: &Route,
         object: ObjectAddress,
@@ -74,23 +78,23 @@ impl<R: WorkerRuntime> SlotGuard<R> {
             (!checks.is_empty()).then_some((header, checks))
         });
         let (caller, cost_rules) = (limits.caller.clone(), cost_rules.collect());
-        self.holds.push(Hold { object, caller, admitted_at, counter_keys, cost_rules });
+        self.slots.push(HeldSlots { object, caller, admitted_at, counter_keys, cost_rules });
     }
 
     /// Reads the real costs from the origin's `headers`. The future reports them.
     pub fn report_costs(&mut self, headers: &Headers) -> impl Future<Output = ()> + use<R> {
         let mut reports = Vec::new();
-        for hold in &mut self.holds {
-            let rules = take_reported_costs(hold, headers, &self.log);
+        for held in &mut self.slots {
+            let rules = take_reported_costs(held, headers, &self.log);
             if !rules.is_empty() {
-                let (caller, owner) = (hold.caller.clone(), self.log.request_id());
+                let (caller, owner) = (held.caller.clone(), self.log.request_id());
                 reports.push((
-                    hold.object.clone(),
-                    ReportCosts { caller, owner, admitted_at: hold.admitted_at, rules },
+                    held.object.clone(),
+                    ReportCosts { caller, owner, admitted_at: held.admitted_at, rules },
                 ));
             }
         }
-        self.holds.retain(|hold| !hold.counter_keys.is_empty());
+        self.slots.retain(|held| !held.counter_keys.is_empty());
         let log = self.log.clone();
         async move {
             for (object, report) in reports {
@@ -104,37 +108,37 @@ impl<R: WorkerRuntime> SlotGuard<R> {
     }
 
     pub async fn renew(&self, ttl: Duration) {
-        for hold in &self.holds {
+        for held in &self.slots {
             let request = RenewSlots {
                 owner: self.log.request_id(),
-                counter_keys: hold.counter_keys.clone(),
+                counter_keys: held.counter_keys.clone(),
                 ttl,
             };
             if let Err(error) =
-                rpc::call_with_retry(self.log.runtime(), &hold.object, &request, None).await
+                rpc::call_with_retry(self.log.runtime(), &held.object, &request, None).await
             {
                 self.log.add_error(&error.context("a slot could not be renewed"));
             }
         }
     }
 
-    /// If this fails, the slots expire.
-    pub async fn release(self) {
+    /// Releases the slots. If that fails, they expire.
+    pub async fn settle(self) {
         let log = &self.log;
-        let release_hold = async |Hold { object, counter_keys, .. }| {
+        let release = async |HeldSlots { object, counter_keys, .. }| {
             let request = ReleaseSlots { owner: log.request_id(), counter_keys };
             if let Err(error) = rpc::call_with_retry(log.runtime(), &object, &request, None).await {
                 log.add_error(&error.context("a slot could not be released"));
             }
         };
-        if !self.holds.is_empty() {
-            join_all(self.holds.into_iter().map(release_hold)).await;
+        if !self.slots.is_empty() {
+            join_all(self.slots.into_iter().map(release)).await;
         }
     }
 
-    pub fn release_in_background(self) {
+    pub fn settle_in_background(self) {
         if !self.is_empty() {
-            self.log.runtime().clone().spawn(self.release());
+            self.log.runtime().clone().spawn(self.settle());
         }
     }
 }
@@ -142,12 +146,12 @@ impl<R: WorkerRuntime> SlotGuard<R> {
 /// Returns each rule whose cost `headers` report, with that cost. A report ends the rule's pending
 /// state, so that needs no release.
 fn take_reported_costs<R: WorkerRuntime>(
-    hold: &mut Hold,
+    held: &mut HeldSlots,
     headers: &Headers,
     log: &RequestLog<R>,
 ) -> Vec<(Vec<Check>, u64)> {
     let mut reported = Vec::new();
-    for (header, checks) in std::mem::take(&mut hold.cost_rules) {
+    for (header, checks) in std::mem::take(&mut held.cost_rules) {
         let Some(text) = headers.get(&header) else { continue };
         let Some(cost) = text.parse().ok().filter(|cost| *cost <= MAX_COUNT) else {
             let message =
@@ -156,8 +160,8 @@ fn take_reported_costs<R: WorkerRuntime>(
             continue;
         };
         for check in checks.iter().filter(|check| check.meter == Meter::PendingCosts) {
-            let pending_key = check.get_counter_key(hold.admitted_at);
-            hold.counter_keys.retain(|key| *key != pending_key);
+            let pending_key = check.get_counter_key(held.admitted_at);
+            held.counter_keys.retain(|key| *key != pending_key);
         }
         reported.push((checks, cost));
     }

@@ -2,16 +2,14 @@
 
 use serde::Serialize;
 
-use super::{
-    RequestContext,
-    stored_body::{PartPosition, RecordLocation, StoredBodyReader},
-};
+use super::stored_body::{PartPosition, RecordLocation, StoredBodyReader};
 use crate::{
     body::{BodyWriter, MemoryAccount},
     config::OmittedBody,
     error::{ErrorKind, Result},
     error_response::ResponseMeta,
     event::Outcome,
+    gateway::RequestContext,
     gateway_error::GatewayError,
     http::{Headers, StatusCode, is_null_body_status},
     idempotency::{BODY_HEADER, BodyStorage, REPLAY_HEADER, StoredResponse},

@@ -5,10 +5,14 @@ use std::{cell::RefCell, num::NonZeroUsize};
 
 use lru::LruCache;
 
-use super::{held_lease::Permit, lease_pool::LeasePool};
+use super::{
+    held_lease::Permit,
+    lease_pool::LeasePool,
+    plan::{CallerPlan, NetworkPlan, Plan},
+};
 use crate::{
     durable_objects::{
-        CallerAddress, RejectionCache, StoreClient,
+        RejectionCache, StoreClient,
         messages::{AdmitRequest, AdmitResponse, ClaimResult, CountedChecks},
         rpc::{self, WithBody},
     },
@@ -26,9 +30,11 @@ const MAX_BURST_REQUEST_AGE: Duration = Duration::from_secs(2);
 
 pub struct LimitClient {
     rejections: RejectionCache,
+    /// All tenants share the objects, so a flood must not reach them. The checks name the address.
+    network_rejections: RejectionCache<Vec<Check>>,
     pub leases: LeasePool,
     /// The installs whose last request here was admitted. Only their reads go straight to the Store
-    /// object. The Install object shields it from all others, and migrates its state on the way.
+    /// object. All others go through the Install object, which caches rejections, and migrates its state on the way.
     admitted_installs: RefCell<LruCache<(Id, CallerName), ()>>,
 }
 
@@ -37,6 +43,7 @@ impl Default for LimitClient {
         let admitted_installs = RefCell::new(LruCache::sparse(CAPACITY));
         Self {
             rejections: RejectionCache::default(),
+            network_rejections: RejectionCache::default(),
             leases: LeasePool::default(),
             admitted_installs,
         }
@@ -47,15 +54,39 @@ impl LimitClient {
     pub fn get_cached_rejection(
         &self,
         runtime: &impl Runtime,
-        address: &CallerAddress,
-        checks: &[Check],
+        plan: &CallerPlan,
         is_bypassed: impl FnOnce(&LimitDecision) -> bool,
     ) -> Option<LimitDecision> {
-        self.rejections.get(runtime, address, checks, is_bypassed)
+        self.rejections.get(runtime, &plan.address, &plan.limits.checks, is_bypassed)
     }
 
     pub fn clear_cached_rejections(&self) {
         self.rejections.clear();
+    }
+
+    pub async fn admit_network(
+        &self,
+        runtime: &impl Runtime,
+        Plan { address, limits }: &NetworkPlan,
+    ) -> Result<LimitDecision> {
+        let (checks, sent_at) = (&limits.checks, runtime.now());
+        let store = StoreClient { runtime, object: address };
+        if limits.record_expires_at.is_some() {
+            // A repeat's decision is its own, so it is neither read from the cache nor put there.
+            return store.admit(limits).await;
+        }
+        if let Some(cached) = self.network_rejections.get_unreported(checks, checks, sent_at) {
+            return Ok(cached);
+        }
+        let mut decision = store.admit(limits).await?;
+        if let Some(denial) = &mut decision.denial {
+            // A replay meets billable checks here too, so only a release or a reported cost can
+            // end the rejection early.
+            let is_estimate = |check: &Check| check.is_estimate && check.name == denial.name;
+            denial.is_cacheable = denial.retry_at.is_some() && !checks.iter().any(is_estimate);
+            self.network_rejections.insert(checks.clone(), limits, &decision, sent_at);
+        }
+        Ok(decision)
     }
 
     /// No call is sent twice, because one that failed may have been counted.
@@ -106,9 +137,9 @@ impl LimitClient {
         request: &AdmitRequest,
     ) -> Result<WithBody<AdmitResponse, R::Bytes>> {
         let address = &request.address;
-        let needs_shield = address.caller.encoded_install_id().is_some()
+        let is_unconfirmed_install = address.caller.encoded_install_id().is_some()
             && !self.admitted_installs.borrow().contains(&address.to_key());
-        if request.claim.is_some() || needs_shield {
+        if request.claim.is_some() || is_unconfirmed_install {
             return rpc::call_with_body(runtime, &address.to_install_object(), request, None).await;
         }
         let decision = StoreClient { runtime, object: &address.to_store_object() }

@@ -6,10 +6,8 @@ use std::{future::pending, pin::pin};
 use futures_util::future::{Either, OptionFuture, join, maybe_done, select};
 
 use super::{
-    RequestContext, RequestLog, SlotGuard,
-    recorder::ResponseRecorder,
-    spool::{Segment, Spool},
-    stored_body::StoredBodyReader,
+    RequestContext, RequestLog, Reservation,
+    recording::{ResponseRecorder, Segment, Spool, StoredBodyReader},
 };
 use crate::{
     body::{
@@ -32,13 +30,13 @@ pub fn get_prefetch_timeout(headers: &Headers) -> Duration {
 /// A stream that ends sooner is spared a renewal's call and commit.
 const FIRST_RENEWAL_DELAY: Duration = Duration::from_millis(100);
 
-pub struct ResponseRelay<R: WorkerRuntime> {
+pub struct ResponseStream<R: WorkerRuntime> {
     source: OriginBody<R>,
-    slots: SlotGuard<R>,
+    reservation: Reservation<R>,
     memory: MemoryAccount,
 }
 
-/// The origin's side of the relay.
+/// The origin's side of the stream.
 struct OriginBody<R: WorkerRuntime> {
     log: RequestLog<R>,
     timing: Timing,
@@ -51,12 +49,12 @@ struct OriginBody<R: WorkerRuntime> {
     outlives_client: bool,
 }
 
-impl<R: WorkerRuntime> ResponseRelay<R> {
+impl<R: WorkerRuntime> ResponseStream<R> {
     /// Takes the body out of `response`.
     pub fn new(
         context: &RequestContext<R>,
         response: &mut Response<R>,
-        slots: SlotGuard<R>,
+        reservation: Reservation<R>,
         recorder: Option<ResponseRecorder<R>>,
         memory: &MemoryAccount,
     ) -> Self {
@@ -72,10 +70,10 @@ impl<R: WorkerRuntime> ResponseRelay<R> {
             prefetched: ChunkBuffer::default(),
             prefetch_reservation: memory.create_reservation(Pool::Buffers),
             recorder,
-            outlives_client: !slots.is_empty()
+            outlives_client: !reservation.is_empty()
                 && !response.headers.has_media_type("text/event-stream"),
         };
-        Self { source, slots, memory: memory.clone() }
+        Self { source, reservation, memory: memory.clone() }
     }
 
     /// Puts the body back: in one piece if it ends within `prefetch_timeout`, else as a stream.
@@ -84,7 +82,7 @@ impl<R: WorkerRuntime> ResponseRelay<R> {
         mut response: Response<R>,
         prefetch_timeout: Duration,
     ) -> Result<Response<R>> {
-        let report_costs = self.slots.report_costs(&response.headers);
+        let report_costs = self.reservation.report_costs(&response.headers);
         let runtime = self.source.log.runtime().clone();
         let has_body = !self.source.reader.has_ended();
         let mut result = self.source.prefetch(prefetch_timeout).await;
@@ -99,12 +97,12 @@ impl<R: WorkerRuntime> ResponseRelay<R> {
             }
         }
 
-        let Self { mut source, slots, .. } = self;
+        let Self { mut source, reservation, .. } = self;
         let body = source.prefetched.take_bytes();
         if let Some(recorder) = &mut source.recorder {
             recorder.set_body(body.clone());
         }
-        source.finish(result.is_ok(), slots, report_costs).await;
+        source.finish(result.is_ok(), reservation, report_costs).await;
         if has_body && !is_null_body_status(response.status) {
             response.body = Body::Bytes(body);
         }
@@ -112,7 +110,7 @@ impl<R: WorkerRuntime> ResponseRelay<R> {
     }
 
     async fn stream(self, writer: BodyWriter<R>, report_costs: impl Future<Output = ()>) {
-        let Self { mut source, slots, memory } = self;
+        let Self { mut source, reservation, memory } = self;
         let (log, length, spool) =
             (source.log.clone(), source.reader.declared_length, &Spool::new());
         let stored_body = (source.recorder.as_ref())
@@ -125,7 +123,7 @@ impl<R: WorkerRuntime> ResponseRelay<R> {
                 let renew = keep_renewing(log.runtime(), ttl, async || {
                     let renew_claim =
                         OptionFuture::from(renew_claim.as_ref().map(|renew| renew(ttl)));
-                    join(renew_claim, slots.renew(ttl)).await;
+                    join(renew_claim, reservation.renew(ttl)).await;
                 });
                 match select(pin!(source.copy_to(spool)), pin!(join(&mut report_costs, renew)))
                     .await
@@ -135,7 +133,7 @@ impl<R: WorkerRuntime> ResponseRelay<R> {
                 }
             };
             let is_complete = result.map_err(|error| log.add_body_error(error)).is_ok();
-            source.finish(is_complete, slots, report_costs).await;
+            source.finish(is_complete, reservation, report_costs).await;
             spool.finish(is_complete);
         };
         join(produce, send_to_client(&log, spool, writer, length, stored_body)).await;
@@ -222,13 +220,13 @@ impl<R: WorkerRuntime> OriginBody<R> {
     async fn finish(
         &mut self,
         is_complete: bool,
-        slots: SlotGuard<R>,
+        reservation: Reservation<R>,
         report_costs: impl Future<Output = ()>,
     ) {
         self.reader.cancel();
         let release_slots = async {
             report_costs.await;
-            slots.release().await;
+            reservation.settle().await;
         };
         match &mut self.recorder {
             Some(recorder) => recorder.finish(is_complete, release_slots).await,

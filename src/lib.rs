@@ -1,7 +1,7 @@
 //! Bawaba makes a multi-tenant API safe to retry and fair to share.
 //!
-//! To follow a request, start at [`gateway`]. A module imports only those below it in this list,
-//! which `tests/unit/layers.rs` checks.
+//! To follow a request, start at [`gateway`]. A module imports only those below it in this list, and
+//! no files import each other. `tests/unit/layers.rs` checks both.
 //!
 //! | Module | Job |
 //! |---|---|

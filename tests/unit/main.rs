@@ -6,6 +6,7 @@ mod config_errors;
 mod duplicates;
 mod fake_runtime;
 mod formats;
+mod imports;
 mod layers;
 mod limits;
 mod parsers;

@@ -103,7 +103,7 @@ const getMethodNames = (prototype) =>
 
 /**
  * Delegates to `ObjectClass` instead of extending it, so that an object's calls of its own methods are not metered.
- * @param {any} ObjectClass each Worker has at most two of the four classes
+ * @param {any} ObjectClass each Worker has at most two of these classes
  */
 function meterClass(ObjectClass = DurableObject) {
   class MeteredObject extends DurableObject {
@@ -144,6 +144,7 @@ export const Install = meterClass(built.Install);
 export const Store = meterClass(built.Store);
 export const DurableObjectRateLimiter = meterClass(built.DurableObjectRateLimiter);
 export const Records = meterClass(built.Records);
+export const Tenant = meterClass(built.Tenant);
 
 export default {
   /** @type {(request: Request, env: object, ctx: unknown) => Response | Promise<Response>} */

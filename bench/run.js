@@ -35,18 +35,19 @@ async function printSelectedShapes(group, shapes, defaultSeconds) {
   const selected = shapes.filter(({ name }) => selectedNames.includes(group) || selectedNames.includes(name));
   if (selected.length === 0) return;
   const maxDuration = 1000 * Number(values.seconds ?? defaultSeconds);
-  await printThroughput(selected, getContestants("peer", "floor"), origin, roundCount, maxDuration);
+  await printThroughput(selected, getContestants("peer", "single-object", "floor"), origin, roundCount, maxDuration);
 }
 
 async function printStart() {
   printHeader(`Medians of ${roundCount} rounds.`, ["Worker", "Launch to first response, ms"]);
   const call = buildRead(createInstallTokens(1, 1)[0]);
-  for (const name of getContestants("peer", "floor")) printRow(name, await timeStart(call, name, origin, roundCount));
+  for (const name of getContestants("peer", "single-object", "floor"))
+    printRow(name, await timeStart(call, name, origin, roundCount));
 }
 
 const GROUPS = {
-  latency: () => printLatency(getContestants("peer", "peer-parallel"), origin, NEAR_DELAYS),
-  far: () => printLatency(getContestants("peer", "peer-parallel"), origin, FAR_DELAYS),
+  latency: () => printLatency(getContestants("peer", "single-object"), origin, NEAR_DELAYS),
+  far: () => printLatency(getContestants("peer", "single-object"), origin, FAR_DELAYS),
   scale: () =>
     printScale(
       getContestants().filter((name) => name === "bawaba" || name === "baseline"),

@@ -241,6 +241,10 @@ const withDeployment = (deployment, shapes) => shapes.map((shape) => ({ ...shape
 /** @type {Shape[]} */
 export const MAIN = [
   { name: "Reads", createRound: () => buildReadRound(createInstallTokens(), 118) },
+  {
+    name: "Chunked reads",
+    createRound: () => buildReadRound(createInstallTokens(), 118, { headers: { "x-chunks": "1" } }),
+  },
   { name: "First writes, 1 KB", createRound: () => buildWriteRound(createInstallTokens(), 60) },
   { name: "Replays", createRound: () => buildRepeatRound(createInstallTokens(), 100) },
   { name: "Rejections", createRound: buildRejectionRound },

@@ -147,6 +147,7 @@ export async function printThroughput(shapes, names, origin, roundCount, maxDura
     "p50, ms",
     "p99, ms",
     "Times the peer",
+    "Times the single object",
     "Times the floor",
   ]);
   for (const group of Map.groupBy(shapes, (shape) => shape.deployment ?? shape).values()) {
@@ -161,7 +162,9 @@ export async function printThroughput(shapes, names, origin, roundCount, maxDura
     for (const shape of group) {
       const results = await timeShape(shape, getWorkers(shape), roundCount, maxDuration);
       for (const [index, [name, { rate, cpu, p50, p99 }]] of Object.entries(results).entries()) {
-        const ratios = [results.peer, results.floor].map((reference) => formatRatio(rate, reference?.rate));
+        const ratios = [results.peer, results["single-object"], results.floor].map((reference) =>
+          formatRatio(rate, reference?.rate),
+        );
         printRow(index === 0 ? shape.name + suffix : "", name, rate, cpu, p50, p99, ...ratios);
       }
     }

@@ -53,7 +53,11 @@ Object.assign(allOptionsPolicy.idempotency, {
 const CONTESTANTS = {
   bawaba,
   peer,
-  "peer-parallel": { ...peer, vars: { PARALLEL_LIMITS: true } },
+  "single-object": {
+    modules: { "worker.js": "bench/peers/single-object.js" },
+    vars: {},
+    objects: { TENANT: "Tenant" },
+  },
   floor: { modules: { "worker.js": "target/peers/passthrough.js" }, vars: {}, objects: {} },
   switches: {
     ...bawaba,
@@ -102,7 +106,7 @@ export async function startWorker(name, origin, { editPolicy, extraVars, emulati
       ...vars,
       ...extraVars,
       ORIGIN_URL: origin,
-      ...(editPolicy && { POLICY: editPolicy(vars.POLICY, origin) }),
+      ...(editPolicy && vars.POLICY && { POLICY: editPolicy(vars.POLICY, origin) }),
       ...(emulation && { DELAYS: emulation.delays }),
     },
   };

@@ -1,8 +1,6 @@
 // The peer: what a Workers user assembles from npm for the same job. Hono, its Durable Object rate
 // limiter once per install and once per store, and Powertools idempotency over a Durable Object.
 // Needs SQLite-backed bindings RATE (DurableObjectRateLimiter) and RECORDS (Records).
-// With PARALLEL_LIMITS, it calls both limiters at once, so a request that its install's limit
-// rejects still spends the store's.
 import { makeIdempotent } from "@aws-lambda-powertools/idempotency";
 import { DurableObjectStore } from "@hono-rate-limiter/cloudflare";
 import { Hono } from "hono";
@@ -34,29 +32,13 @@ const LIMITS = [
   { prefix: "store:", getLimit: () => 600, getId: (caller) => caller.store_id },
 ];
 
-for (const [index, { getLimit }] of LIMITS.entries()) {
+for (const { prefix, getLimit, getId } of LIMITS) {
   app.use((c, next) => {
-    if (index === 0)
-      c.set(
-        "counters",
-        LIMITS.map((options) => createCounter(c, options)),
-      );
-    const { key, store } = c.get("counters")[index] ?? {};
-    if (!store) return next();
-    return rateLimiter({ windowMs: getWindowMs(c), limit: getLimit(c), keyGenerator: () => key, store })(c, next);
+    const id = getId(c.get("caller"));
+    if (id === undefined) return next();
+    const store = new DurableObjectStore({ namespace: c.env.RATE, prefix });
+    return rateLimiter({ windowMs: getWindowMs(c), limit: getLimit(c), keyGenerator: () => `${id}`, store })(c, next);
   });
-}
-
-function createCounter(c, { prefix, getId }) {
-  const id = getId(c.get("caller"));
-  if (id === undefined) return undefined;
-  const [key, store] = [String(id), new DurableObjectStore({ namespace: c.env.RATE, prefix })];
-  if (c.env.PARALLEL_LIMITS) {
-    store.init({ windowMs: getWindowMs(c) });
-    const pendingCount = store.increment(key);
-    store.increment = () => pendingCount;
-  }
-  return { key, store };
 }
 
 app.on(["POST", "PATCH", "DELETE"], "*", async (c) => {

@@ -1,5 +1,9 @@
 //! Verifies a JSON Web Token. The cryptography is the runtime's.
 
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
 use super::{
     Token,
     claims::{derive_key_id, hash_permissions},
@@ -16,9 +20,6 @@ use crate::{
     platform::WorkerRuntime,
     time::{Duration, Timestamp},
 };
-use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
-use serde::Deserialize;
-use serde_json::{Value, json};
 
 /// A token is used as soon as it is issued, possibly by a clock that is ahead of this one.
 const NOT_BEFORE_LEEWAY: Duration = Duration::from_secs(5);

@@ -106,7 +106,7 @@ export async function startWorker(name, origin, { editPolicy, extraVars, emulati
       ...vars,
       ...extraVars,
       ORIGIN_URL: origin,
-      ...(editPolicy && vars.POLICY && { POLICY: editPolicy(vars.POLICY, origin) }),
+      ...(editPolicy && "POLICY" in vars && { POLICY: editPolicy(vars.POLICY, origin) }),
       ...(emulation && { DELAYS: emulation.delays }),
     },
   };

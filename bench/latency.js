@@ -50,13 +50,13 @@ async function timeSparseCalls({ extraIsolateUrls: [url], getExpectedStatus }, b
 }
 
 /** @type {(...paths: string[]) => BuildCall} */
-const readFrom =
+const createReadBuilder =
   (...paths) =>
   (token, index) =>
     buildRead(token, { ...SLOW_ORIGIN, path: paths[index % paths.length] });
 
 /** @type {(path: string) => BuildCall} */
-const writeTo = (path) => (token, key) => buildWrite(token, key, { ...SLOW_ORIGIN, path });
+const createWriteBuilder = (path) => (token, key) => buildWrite(token, key, { ...SLOW_ORIGIN, path });
 
 /**
  * Only the routes of the scenarios that name them meet these limits, and none is reached.
@@ -77,17 +77,18 @@ function addRouteLimits(policy) {
  * @type {Record<string, (worker: RunningWorker, phase: number) => Promise<number[]>>}
  */
 const SCENARIOS = {
-  "One client paging, on one isolate": (worker) => timeSequentialClient(worker, readFrom("/v1/orders")),
+  "One client paging, on one isolate": (worker) => timeSequentialClient(worker, createReadBuilder("/v1/orders")),
   "The same, over eight isolates": (worker) =>
-    timeSequentialClient(worker, readFrom("/v1/orders"), { isolateCount: ISOLATE_COUNT }),
+    timeSequentialClient(worker, createReadBuilder("/v1/orders"), { isolateCount: ISOLATE_COUNT }),
   "Three routes with different rules and costs": (worker) =>
-    timeSequentialClient(worker, readFrom("/v1/orders", "/v1/search", "/v1/exports")),
-  "Thirty keys of one store": (worker) => timeSequentialClient(worker, readFrom("/v1/orders"), { keyCount: 30 }),
-  "Paging under a token bucket": (worker) => timeSequentialClient(worker, readFrom("/v1/feed")),
-  "Sparse reads": (worker, phase) => timeSparseCalls(worker, readFrom("/v1/orders"), phase),
-  "Sequential writes": (worker) => timeSequentialClient(worker, writeTo("/v1/orders")),
-  "An idle caller's write": (worker, phase) => timeSparseCalls(worker, writeTo("/v1/orders"), phase),
-  "Writes in a group": (worker) => timeSequentialClient(worker, writeTo("/v1/imports")),
+    timeSequentialClient(worker, createReadBuilder("/v1/orders", "/v1/search", "/v1/exports")),
+  "Thirty installs of one store": (worker) =>
+    timeSequentialClient(worker, createReadBuilder("/v1/orders"), { keyCount: 30 }),
+  "Paging under a token bucket": (worker) => timeSequentialClient(worker, createReadBuilder("/v1/feed")),
+  "Sparse reads": (worker, phase) => timeSparseCalls(worker, createReadBuilder("/v1/orders"), phase),
+  "Sequential writes": (worker) => timeSequentialClient(worker, createWriteBuilder("/v1/orders")),
+  "An idle caller's write": (worker, phase) => timeSparseCalls(worker, createWriteBuilder("/v1/orders"), phase),
+  "Writes in a group": (worker) => timeSequentialClient(worker, createWriteBuilder("/v1/imports")),
 };
 
 /** @param {RunningWorker} worker */

@@ -67,7 +67,8 @@ const CONTESTANTS = {
 };
 
 /**
- * Adds the contestant `baseline`. Release 0.1.0 flushes its counts up to 2 s after a burst.
+ * Adds the contestant `baseline`. Release 0.1.0 flushes its counts up to 2 s after a burst, and lacks the rules that
+ * the latency scenarios need.
  * @param {string} directory another build's dist directory, which also holds its wrangler.toml
  */
 export function registerBaseline(directory) {

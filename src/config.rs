@@ -3,6 +3,7 @@
 //! `file` mirrors what the operator writes, and is private. The rest of the crate sees [`Policy`].
 
 mod budgets;
+mod error;
 mod explain;
 mod file;
 mod idempotency;
@@ -19,6 +20,7 @@ mod timing;
 mod values;
 
 pub use budgets::ANONYMOUS_BUDGET;
+pub use error::ConfigError;
 pub use explain::{Explanation, explain};
 pub use file::OmittedBody;
 pub use idempotency::IdempotencyPolicy;
@@ -28,12 +30,9 @@ pub use origin::Origin;
 pub use policy::{Address, AnonymousPolicy, LookupThrottle, Policy, Sizes};
 pub use route::{KeyRequirement, Route};
 pub use timing::Timing;
-pub use values::{MAX_COUNT, MAX_REQUEST_BYTES, MAX_SLOTS};
+pub use values::{MAX_COUNT, MAX_REQUEST_BYTES, MAX_SLOTS, trim_variable};
 
-use crate::{
-    error::{Error, ErrorKind},
-    http::is_printable_ascii,
-};
+use crate::http::is_printable_ascii;
 
 /// The Worker's variables and secrets as they were given. `policy` is JSON.
 #[derive(Clone, Default, PartialEq)]
@@ -56,30 +55,6 @@ pub struct Config {
     pub origin_secret: Option<String>,
     pub jwt_secret: Option<String>,
     pub policy: Policy,
-}
-
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[error("{field_path}: {problem}")]
-pub struct ConfigError {
-    pub field_path: String,
-    pub problem: String,
-}
-
-impl ConfigError {
-    fn new(field_path: impl Into<String>, problem: impl Into<String>) -> Self {
-        Self { field_path: field_path.into(), problem: problem.into() }
-    }
-
-    /// `field_path` is relative to `POLICY`.
-    fn in_policy(field_path: &str, problem: impl Into<String>) -> Self {
-        Self::new(format!("POLICY.{field_path}").trim_end_matches('.'), problem)
-    }
-}
-
-impl From<&ConfigError> for Error {
-    fn from(error: &ConfigError) -> Self {
-        ErrorKind::Config.with_message(error.to_string())
-    }
 }
 
 impl Config {
@@ -107,14 +82,4 @@ impl Config {
             policy,
         })
     }
-}
-
-/// A variable's value without the whitespace that a paste or a pipe adds. Empty counts as unset.
-pub fn trim_variable(variable: Option<&str>) -> Option<&str> {
-    variable.map(str::trim).filter(|value| !value.is_empty())
-}
-
-/// Fails with `problem` at `field_path` in the policy, unless `condition` holds.
-fn ensure(condition: bool, field_path: &str, problem: &str) -> Result<(), ConfigError> {
-    if condition { Ok(()) } else { Err(ConfigError::in_policy(field_path, problem)) }
 }

@@ -116,7 +116,7 @@ impl Gateway {
         let Some(caller) = self.identify(context).await? else {
             return self.forward_unidentified(context, body, reservation).await;
         };
-        let plan = self.admission.create_plan(context, &caller.identity)?;
+        let plan = self.admission.create_plan_or_reject(context, &caller.identity)?;
         let mut memory = self
             .memory
             .open_account(plan.address.store_id.to_shared_str(), plan.address.caller.0.clone());
@@ -163,7 +163,7 @@ impl Gateway {
         body: &mut RequestBody<R>,
         reservation: &mut Reservation<R>,
     ) -> Result<Response<R>, GatewayError> {
-        if let Some(rejection) = reservation.waived.take() {
+        if let Some(rejection) = reservation.waived_rejection.take() {
             return Err(rejection.into());
         }
         let network = parse_network(&context.client).map(|address| address.to_string());

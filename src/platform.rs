@@ -130,9 +130,7 @@ pub trait WorkerRuntime: Runtime {
     fn cache_delete(&self, url: &str) -> impl Future<Output = ()>;
 
     /// The console's HTML, in which `%NONCE%` stands for each nonce. It is not part of the wasm.
-    fn load_console_page(&self) -> String {
-        String::new()
-    }
+    fn load_console_page(&self) -> String;
 
     /// Sends `event` to analytics, and to the log too if `should_log`.
     fn report_event(&self, event: &Event, should_log: bool);

@@ -46,7 +46,7 @@ impl ObjectHandle {
             Ok(encode_rpc_message(match &*object? {
                 AnyObject::Install(install) => install.handle_call(message).await,
                 AnyObject::Store(store) => {
-                    store.set_missing_name(|| object_name.as_string());
+                    store.initialize_role(|| object_name.as_string());
                     store.handle_call(message).await
                 }
             }))

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{ConfigError, ensure, file};
+use super::{ConfigError, error::ensure, file};
 use crate::{
     collections::CollectByInsertion,
     rate_limit::{Dimension, PlanLimits, Rule, RuleSource, Stage, Window},

@@ -1,6 +1,6 @@
 //! The validated `idempotency` table.
 
-use super::{ConfigError, OmittedBody, Timing, ensure, file, values::MethodName};
+use super::{ConfigError, OmittedBody, Timing, error::ensure, file, values::MethodName};
 use crate::{
     http::{FieldPath, Method, is_write},
     routing::RouteSet,

@@ -1,6 +1,6 @@
 //! The validated `identity` table.
 
-use super::{ConfigError, ensure, file};
+use super::{ConfigError, error::ensure, file};
 use crate::{
     http::{FieldPath, Url, is_token, is_visible_ascii},
     identity::IdentityFields,

@@ -5,7 +5,8 @@ use std::rc::Rc;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ConfigError, IdentityPolicy, IdentitySource, budgets, ensure, file, rules, values::Selection,
+    ConfigError, IdentityPolicy, IdentitySource, budgets, error::ensure, file, rules,
+    values::Selection,
 };
 use crate::{
     http::is_token,

@@ -1,6 +1,6 @@
 //! The errors that `bawaba check` reports, but that do not stop a deployed Worker.
 
-use super::{ConfigError, budgets::BUDGET_NAMES, ensure, file};
+use super::{ConfigError, budgets::BUDGET_NAMES, error::ensure, file};
 
 /// A deployed Worker passes on any name, since Cloudflare may add more.
 const JURISDICTIONS: [&str; 4] = ["eu", "us", "fedramp", "fedramp-high"];

@@ -3,7 +3,9 @@
 use serde_json::Value;
 
 use super::{
-    ConfigError, IdempotencyPolicy, IdentityPolicy, LimitPolicy, Timing, ensure, file,
+    ConfigError, IdempotencyPolicy, IdentityPolicy, LimitPolicy, Timing,
+    error::ensure,
+    file,
     lint::lint_limits,
     values::{MAX_REQUEST_BYTES, MAX_RESPONSE_BYTES, MAX_STORAGE_BYTES},
 };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{ConfigError, IdentityPolicy, ensure, file};
+use super::{ConfigError, IdentityPolicy, error::ensure, file};
 use crate::{
     collections::CollectByInsertion,
     rate_limit::{Dimension, PlanLimits, Rule, RuleSource, Stage, Window},

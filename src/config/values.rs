@@ -238,3 +238,8 @@ impl TryFrom<Value> for Dimensions {
         Ok(parsed)
     }
 }
+
+/// A variable's value without the whitespace that a paste or a pipe adds. Empty counts as unset.
+pub fn trim_variable(variable: Option<&str>) -> Option<&str> {
+    variable.map(str::trim).filter(|value| !value.is_empty())
+}

@@ -21,15 +21,17 @@ pub(super) enum StoreName {
     Tenant(Id),
     Directory,
     /// It counts by IP address, or is the health check's.
-    Other,
+    SharedCounter,
 }
 
 impl StoreName {
     pub fn parse(name: &str) -> Self {
         match name.split_once('/') {
-            Some(("store", id)) => Id::encode(&Id::decode(id)).map_or(Self::Other, Self::Tenant),
+            Some(("store", id)) => {
+                Id::encode(&Id::decode(id)).map_or(Self::SharedCounter, Self::Tenant)
+            }
             Some(("directory", _)) => Self::Directory,
-            _ => Self::Other,
+            _ => Self::SharedCounter,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The Store class. An object's name selects its role, and each role is a type of its own.
+//! The Store class. An object's name selects its role: tenant, shared counter or directory shard.
 //!
 //! A tenant's object owns all of one store's counters and overrides, its installs' included, so a
 //! request commits once however many limits it meets.
@@ -42,12 +42,12 @@ enum Role<R> {
 impl<R: ObjectRuntime> StoreObject<R> {
     pub fn new(runtime: R) -> Self {
         let object = Self { runtime, role: OnceCell::new() };
-        object.set_missing_name(|| object.runtime.object_name());
+        object.initialize_role(|| object.runtime.object_name());
         object
     }
 
     /// An instance that was woken without its name also serves later calls by name, which bring it.
-    pub fn set_missing_name(&self, get_name: impl FnOnce() -> Option<String>) {
+    pub fn initialize_role(&self, get_name: impl FnOnce() -> Option<String>) {
         if self.role.get().is_none()
             && let Some(name) = get_name()
         {
@@ -55,7 +55,9 @@ impl<R: ObjectRuntime> StoreObject<R> {
             self.role.get_or_init(|| match StoreName::parse(&name) {
                 StoreName::Tenant(id) => Role::Tenant(TenantObject::new(runtime, id).into()),
                 StoreName::Directory => Role::Directory,
-                StoreName::Other => Role::SharedCounter(CounterObject::new(runtime, None).into()),
+                StoreName::SharedCounter => {
+                    Role::SharedCounter(CounterObject::new(runtime, None).into())
+                }
             });
         }
     }

@@ -94,7 +94,7 @@ impl OriginClient {
         memory: &MemoryAccount,
     ) -> Result<Response<R>> {
         let send_upload = async {
-            let (body, _reservation) = upload
+            let (body, _upload_memory) = upload
                 .into_body(context.runtime, context.policy().timing.origin_timeout)
                 .map_err(|error| error.with_kind(ErrorKind::OriginUnreachable))?;
             let mut headers = context.headers.clone();

@@ -1,4 +1,4 @@
-//! The requests that are in flight under one concurrency limit.
+//! The requests that are in flight under one concurrency limit, or that await one rule's cost.
 //!
 //! It is stored. Changing it needs a new version in `storage::versions`.
 

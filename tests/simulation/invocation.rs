@@ -114,6 +114,10 @@ impl WorkerRuntime for Invocation {
         }
     }
 
+    fn load_console_page(&self) -> String {
+        String::new()
+    }
+
     fn report_event(&self, event: &Event, _: bool) {
         if let Some(index) = self.request_index {
             self.environment.history.borrow_mut().requests[index].logged_error =

@@ -325,6 +325,10 @@ impl WorkerRuntime for FakeRuntime {
         self.environment.cache.borrow_mut().remove(url);
     }
 
+    fn load_console_page(&self) -> String {
+        String::new()
+    }
+
     fn report_event(&self, event: &Event, _should_log: bool) {
         assert_eq!(event.error, None);
     }

@@ -4,11 +4,7 @@
 //! `tests/upgrade/formats.test.js` opens the same state in the real runtime.
 
 use bawaba::{
-    durable_objects::{
-        admin_messages::{InspectRecord, RecordPhase},
-        messages::LimitResponse,
-        rpc::{self, RPC_VERSION},
-    },
+    durable_objects::{messages::LimitResponse, rpc::RPC_VERSION},
     error::{Error, ErrorKind},
     http::RequestId,
     idempotency::RecordKey,
@@ -31,14 +27,6 @@ const STORE_STATE_V1: &str = "\
     91d019b88299b9a54080908d8daf400201b0090001d0860301e0d495b9a5400200010137808092b9a54001d80400\
     0001e0b1f1baa540";
 
-const ADMIT_CALL_V1: &str = "\
-    010002343201780000ac020101d80400d80400010137010000010e70726f647563742d696d616765730a0003aaaaaa\
-    aaaaaaaaaab8820701026964016b04504f5354022f7001620171aaaaaaaaaaaaaaaa0000a8c301b8820780b8992980\
-    b4c4c321";
-const OVERRIDE_CALL_V1: &str = "010201010001b009010105";
-/// Settles the key `k` of the credential `id` with status 201, for the owner `aa…aa`.
-const SETTLE_CALL_V1: &str = "0101026964016baaaaaaaaaaaaaaaa00c90104613a620a0009";
-
 fn decode_state<S: VersionedState>(text: &str) -> S {
     S::from_bytes(&hex::decode(text).unwrap()).unwrap()
 }
@@ -49,11 +37,6 @@ fn create_record_key() -> RecordKey {
 
 fn send_text(runtime: &FakeRuntime, object: &ObjectAddress, text: String) -> String {
     runtime.block_on(runtime.send_rpc(object, RpcMessage { text, body: None })).unwrap().text
-}
-
-fn send_v1_call(runtime: &FakeRuntime, object: &ObjectAddress, call: &str) -> Vec<u8> {
-    let text = hex::decode(call).unwrap().into_iter().map(char::from).collect();
-    send_text(runtime, object, text).chars().map(|character| character as u8).collect()
 }
 
 #[test]
@@ -110,46 +93,6 @@ fn state_that_is_truncated_extended_or_of_an_unknown_version_is_not_read() {
 }
 
 #[test]
-fn a_version_1_settlement_completes_its_record() {
-    let (runtime, address) = (FakeRuntime::new(), create_address(&create_identity(Some("7"))));
-    let (key, owner) = (create_record_key(), RequestId(0xaaaa_aaaa_aaaa_aaaa));
-    let duration = json!({ "secs": 1, "nanos": 0 });
-    let admission = json!({
-        "address": address,
-        "limits": build_limit_request(&create_identity(Some("7")), &[], owner),
-        "claim": {
-            "key": key,
-            "fingerprint": { "method": "POST", "path": "/p", "body_hash": "b", "query_hash": "" },
-            "compares_query": false,
-            "is_at_most_once": false,
-            "duplicate_wait": duration,
-            "max_storage_bytes": 1000,
-        },
-    });
-    let install = address.to_install_object();
-    let response = send_text(&runtime, &install, format!("{RPC_VERSION} Admit {admission}"));
-    assert!(response.contains("Claimed"), "{response}");
-
-    // The version, `Ok` and `true`.
-    assert_eq!(send_v1_call(&runtime, &install, SETTLE_CALL_V1), [1, 0, 1]);
-    let request = InspectRecord { key, edit: None };
-    let summary = runtime.block_on(rpc::call(&runtime, &install, &request)).unwrap().unwrap();
-    assert!(summary.phase == RecordPhase::Completed);
-    assert_eq!(summary.status, Some(201));
-}
-
-#[test]
-fn any_other_version_1_call_gets_a_version_1_error() {
-    let (runtime, address) = (FakeRuntime::new(), create_address(&create_identity(Some("7"))));
-    for (object, call) in [
-        (address.to_install_object(), ADMIT_CALL_V1),
-        (address.to_store_object(), OVERRIDE_CALL_V1),
-    ] {
-        assert_eq!(send_v1_call(&runtime, &object, call)[..2], [1, 1]);
-    }
-}
-
-#[test]
 fn a_call_and_its_response_may_have_unknown_fields() {
     let (runtime, identity) = (FakeRuntime::new(), create_identity(None));
     let checks = build_checks(&identity, "/v1/orders");
@@ -171,7 +114,12 @@ fn a_call_and_its_response_may_have_unknown_fields() {
 fn a_call_of_an_unknown_version_or_method_gets_a_retryable_error() {
     let (runtime, address) = (FakeRuntime::new(), create_address(&create_identity(None)));
     for object in [address.to_install_object(), address.to_store_object()] {
-        for call in ["99 Ping {}".into(), format!("{RPC_VERSION} Unknown {{}}"), String::new()] {
+        for call in [
+            "99 Ping {}".into(),
+            "\u{1}\u{0}".into(),
+            format!("{RPC_VERSION} Unknown {{}}"),
+            String::new(),
+        ] {
             let text = send_text(&runtime, &object, call);
             let response: Result<(), Error> =
                 serde_json::from_str(text.split_once(' ').unwrap().1).unwrap();

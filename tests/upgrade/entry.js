@@ -56,11 +56,10 @@ async function callObject({ binding, object }, packet) {
 /** In the order of their replies. */
 const capturedCalls = [];
 
-/** Captures each `ask` call through `binding`. With a `stubReply`, the object is not called. */
-function captureCalls(binding, stubReply) {
+/** Captures each `ask` call through `binding`. */
+function captureCalls(binding) {
   const getByName = (object) => ({
     async ask(packet) {
-      if (stubReply) return encodePacket({ message: stubReply });
       const call = { binding, object, ...decodePacket(packet) };
       while (controls.delaysLeaseReturns && call.text.startsWith("2 ReturnLease ")) await scheduler.wait(10);
       const { replyPacket, reply } = await callObject(call, packet);
@@ -71,14 +70,8 @@ function captureCalls(binding, stubReply) {
   return { getByName };
 }
 
-const createCapturingEnv = (stubReply) => ({
-  ...env,
-  INSTALL: captureCalls("INSTALL", stubReply),
-  STORE: captureCalls("STORE", stubReply),
-});
-
 /** The Worker keeps its caches and leases only for as long as it gets the same `env` object. */
-const capturingEnv = createCapturingEnv();
+const capturingEnv = { ...env, INSTALL: captureCalls("INSTALL"), STORE: captureCalls("STORE") };
 
 export default {
   async fetch(request, env, ctx) {
@@ -93,8 +86,6 @@ export default {
       const call = await request.json();
       return Response.json((await callObject(call, encodePacket(call))).reply);
     }
-    if (!env.TEST_CAPTURE) return worker.fetch(request, env, ctx);
-    const stubReply = request.headers.get("x-stub-reply");
-    return worker.fetch(request, stubReply ? createCapturingEnv(stubReply) : capturingEnv, ctx);
+    return worker.fetch(request, env.TEST_CAPTURE ? capturingEnv : env, ctx);
   },
 };

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::{
     limit_client::LimitClient,
     long_waits,
-    plan::{CallerPlan, NetworkPlan, Plan},
+    plan::{AdmissionPlan, CallerPlan, NetworkPlan},
     rejection::{apply_decision, build_still_running_rejection, get_rejection},
     reservation::Reservation,
 };
@@ -58,7 +58,7 @@ impl AdmissionClient {
         let mut waived = None;
         if let Ok(decision) = &result
             && let Some(expires_at) =
-                Box::pin(long_waits::find_outlasted_record(context, authenticator, decision))
+                Box::pin(long_waits::find_outlasted_record_expiry(context, authenticator, decision))
                     .await?
         {
             // The other rules still count the request, and may reject it.
@@ -66,12 +66,12 @@ impl AdmissionClient {
                 (get_rejection(context, decision), Some(expires_at));
             result = Box::pin(self.limits.admit_network(context.runtime, &plan)).await;
         }
-        let Plan { address, limits } = plan;
+        let AdmissionPlan { address, limits } = plan;
         let decision = match result {
             Ok(decision) => decision,
             Err(error) => return Ok(handle_failed_admission(context, address, &limits, error)?),
         };
-        reservation.waived = waived.filter(|_| !decision.waived_rules.is_empty());
+        reservation.waived_rejection = waived.filter(|_| !decision.waived_rules.is_empty());
         let admitted_at = decision.decided_at;
         apply_decision(context, decision)?;
         reservation.add_slots(context.route, address, &limits, admitted_at);
@@ -79,13 +79,13 @@ impl AdmissionClient {
     }
 
     /// Fails if this isolate has the caller's rejection in its cache.
-    pub fn create_plan<R: WorkerRuntime>(
+    pub fn create_plan_or_reject<R: WorkerRuntime>(
         &self,
         context: &RequestContext<R>,
         identity: &Identity,
     ) -> Result<CallerPlan, Rejection> {
         let plan = CallerPlan::for_caller(context, identity);
-        let is_bypassed = |decision: &_| long_waits::bypasses_cache(context, decision);
+        let is_bypassed = |decision: &_| long_waits::should_bypass_cache(context, decision);
         if let Some(decision) =
             self.limits.get_cached_rejection(context.runtime, &plan, is_bypassed)
         {
@@ -108,7 +108,7 @@ impl AdmissionClient {
     pub async fn reserve<R: WorkerRuntime>(
         &self,
         context: &RequestContext<'_, R>,
-        Plan { address, limits }: CallerPlan,
+        AdmissionPlan { address, limits }: CallerPlan,
         claim: Option<ClaimRequest>,
         reservation: &mut Reservation<R>,
     ) -> Result<Admission<R>, GatewayError> {
@@ -142,7 +142,7 @@ impl AdmissionClient {
         {
             reservation.add_slots(context.route, address.to_store_object(), &limits, admitted_at);
         }
-        match (admission, reservation.waived.take()) {
+        match (admission, reservation.waived_rejection.take()) {
             // The record for which an IP rule was waived has expired since.
             (Admission::Claimed(claim), Some(rejection)) => {
                 claim.release_in_background();

@@ -1,5 +1,5 @@
 //! Gets a request's decision by the shortest path: a leased permit, the Store object, or the
-//! Install object.
+//! Install object. An IP rule's comes from its cached rejection, or from a shared object.
 
 use std::{cell::RefCell, num::NonZeroUsize};
 
@@ -8,7 +8,7 @@ use lru::LruCache;
 use super::{
     held_lease::Permit,
     lease_pool::LeasePool,
-    plan::{CallerPlan, NetworkPlan, Plan},
+    plan::{AdmissionPlan, CallerPlan, NetworkPlan},
 };
 use crate::{
     durable_objects::{
@@ -34,7 +34,8 @@ pub struct LimitClient {
     network_rejections: RejectionCache<Vec<Check>>,
     pub leases: LeasePool,
     /// The installs whose last request here was admitted. Only their reads go straight to the Store
-    /// object. All others go through the Install object, which caches rejections, and migrates its state on the way.
+    /// object. All others go through the Install object, which caches rejections and migrates
+    /// its state.
     admitted_installs: RefCell<LruCache<(Id, CallerName), ()>>,
 }
 
@@ -67,12 +68,12 @@ impl LimitClient {
     pub async fn admit_network(
         &self,
         runtime: &impl Runtime,
-        Plan { address, limits }: &NetworkPlan,
+        AdmissionPlan { address, limits }: &NetworkPlan,
     ) -> Result<LimitDecision> {
         let (checks, sent_at) = (&limits.checks, runtime.now());
         let store = StoreClient { runtime, object: address };
         if limits.record_expires_at.is_some() {
-            // A repeat's decision is its own, so it is neither read from the cache nor put there.
+            // The decision depends on `record_expires_at`, so no other request may share it.
             return store.admit(limits).await;
         }
         if let Some(cached) = self.network_rejections.get_unreported(checks, checks, sent_at) {

@@ -26,7 +26,7 @@ const CACHED_WAIT_DIVISOR: u32 = 1440;
 const NETWORK_WAIT_DIVISOR: u32 = 24;
 const RUNNING_RECORD_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-pub fn bypasses_cache<R: WorkerRuntime>(
+pub fn should_bypass_cache<R: WorkerRuntime>(
     context: &RequestContext<R>,
     cached: &LimitDecision,
 ) -> bool {
@@ -36,7 +36,7 @@ pub fn bypasses_cache<R: WorkerRuntime>(
 
 /// When the request's record expires, if it has one that the wait of an IP rule's `decision` would
 /// outlast. It waits for a record that is running.
-pub async fn find_outlasted_record<R: WorkerRuntime>(
+pub async fn find_outlasted_record_expiry<R: WorkerRuntime>(
     context: &RequestContext<'_, R>,
     authenticator: &Rc<Authenticator>,
     decision: &LimitDecision,

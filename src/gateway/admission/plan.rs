@@ -9,16 +9,16 @@ use crate::{
     rate_limit::{Rule, RuleInput},
 };
 
-pub struct Plan<Address> {
+pub struct AdmissionPlan<Address> {
     pub address: Address,
     pub limits: LimitRequest,
 }
 
 /// The rules of the caller's store.
-pub type CallerPlan = Plan<CallerAddress>;
+pub type CallerPlan = AdmissionPlan<CallerAddress>;
 
 /// The rules that count by IP address across all stores.
-pub type NetworkPlan = Plan<ObjectAddress>;
+pub type NetworkPlan = AdmissionPlan<ObjectAddress>;
 
 impl CallerPlan {
     pub fn for_caller<R: WorkerRuntime>(context: &RequestContext<R>, identity: &Identity) -> Self {

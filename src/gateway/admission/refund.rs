@@ -1,4 +1,4 @@
-//! Takes back what a request was billed.
+//! Refunds a request's share of the month.
 
 use super::plan::CallerPlan;
 use crate::{

@@ -25,7 +25,7 @@ pub struct Reservation<R: WorkerRuntime> {
     slots: Vec<HeldSlots>,
     /// An IP rule's rejection that would outlast the request's record. Such a request may be
     /// replayed, but must not be forwarded.
-    pub waived: Option<Rejection>,
+    pub waived_rejection: Option<Rejection>,
 }
 
 /// What the request holds in one object.
@@ -40,7 +40,7 @@ struct HeldSlots {
 
 impl<R: WorkerRuntime> Reservation<R> {
     pub fn new(context: &RequestContext<R>) -> Self {
-        Self { log: context.log.clone(), slots: Vec::new(), waived: None }
+        Self { log: context.log.clone(), slots: Vec::new(), waived_rejection: None }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -53,9 +53,13 @@ impl<R: WorkerRuntime> Reservation<R> {
         keys.any(|key| key.starts_with(Meter::Slots.key_prefix()))
     }
 
-    /// Moves the slots to a new reservation.
+    /// Moves the slots, and the duty to settle them, to a new reservation.
     pub fn take(&mut self) -> Self {
-        Self { log: self.log.clone(), slots: std::mem::take(&mut self.slots), waived: None }
+        Self {
+            log: self.log.clone(),
+            slots: std::mem::take(&mut self.slots),
+            waived_rejection: None,
+        }
     }
 
     pub fn add_slots(

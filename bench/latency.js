@@ -65,7 +65,7 @@ const createWriteBuilder = (path) => (token, key) => buildWrite(token, key, { ..
 function addRouteLimits(policy) {
   const rules = {
     search: { routes: ["GET /v1/search"], requests: 600 },
-    exports: { routes: ["GET /v1/exports"], requests: 6000, cost: 5 },
+    exports: { routes: ["GET /v1/exports"], requests: 6000, cost: { "GET /v1/exports": 5 } },
     feed: { routes: ["GET /v1/feed"], requests: 600, burst: 600 },
   };
   const groups = { ...policy.limits.groups, imports: { routes: ["POST /v1/imports"], requests: 600, at_once: 5 } };

@@ -51,7 +51,8 @@ test("a duplicate still waiting after 25 s gets 429 too_many_concurrent", async 
   });
   await waitForStoreCount(app, 2);
   await environment.advanceToJustBefore(25 * SECOND);
-  await runConcurrently(20, () => app.get());
+  // One caller's burst could wait for a lease, whose 1 ms poll never ends on a paused clock.
+  await runConcurrently(20, () => environment.createInstall({ store: app.store }).get());
   assert.equal(response, undefined);
   await environment.advance(1);
   assertRejection(await waitUntil(() => response), 429, "too_many_concurrent");
@@ -99,7 +100,8 @@ test("a response is durable before the client sees it", async () => {
     response = value;
   });
   await environment.waitForFault();
-  await runConcurrently(20, () => app.get());
+  // One caller's burst could wait for a lease, whose 1 ms poll never ends on a paused clock.
+  await runConcurrently(20, () => environment.createInstall({ store: app.store }).get());
   assert.equal(response, undefined);
   await environment.clearFaults();
   await waitUntil(() => response);
